@@ -1,0 +1,3 @@
+"""Train SSD object detectors on fused C++/CUDA kernels."""
+
+__version__ = "0.1.0"

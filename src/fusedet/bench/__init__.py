@@ -1,0 +1,1 @@
+"""Benchmarks of the fused path against the reference."""

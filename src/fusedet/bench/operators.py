@@ -1,0 +1,108 @@
+"""Times each fused operator against eager PyTorch, forward and backward.
+
+Run it on an idle machine: `python -m fusedet.bench.operators [--device cuda]`.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from torch import Tensor
+
+from fusedet import ops
+from fusedet.bench.timing import Step, speedup, time_interleaved
+from fusedet.ops.switch import Backend
+
+Random = Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    operator: str
+    setting: str
+    function: Callable[..., Tensor]
+    inputs: Sequence[Tensor]
+
+
+def norm_cases(random: Random, batch: int) -> Iterator[Case]:
+    shape = (batch, 256, 38, 38)
+    x, residual = random(*shape), random(*shape)
+    mean, var, weight, bias = (random(256).float().abs() for _ in range(4))
+
+    def function(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ops.batch_norm_act(x, mean, var, weight, bias, residual=residual)
+
+    yield Case("norm + add + ReLU", "x".join(map(str, shape)), function, (x, residual, weight, bias))
+
+
+CASES = {"norm": norm_cases}
+
+
+def training_step(case: Case, path: Backend, layout: torch.memory_format) -> Step:
+    """Forward and backward of `case`, with every image-shaped tensor in `layout`."""
+
+    def arranged(tensor: Tensor) -> Tensor:
+        return tensor.clone(memory_format=layout if tensor.dim() == 4 else torch.preserve_format)
+
+    inputs = [arranged(tensor).requires_grad_() for tensor in case.inputs]
+    with ops.backend(path), torch.no_grad():
+        upstream = arranged(torch.randn_like(case.function(*inputs)))
+
+    def step() -> object:
+        with ops.backend(path):
+            return torch.autograd.grad(case.function(*inputs), inputs, upstream)
+
+    return step
+
+
+def measure(case: Case, device: torch.device, rounds: int) -> list[str]:
+    """A row of the table. The speed-up is over PyTorch's faster layout."""
+    steps = {
+        "channels-last": training_step(case, "reference", torch.channels_last),
+        "NCHW": training_step(case, "reference", torch.contiguous_format),
+        "fused": training_step(case, "fused", torch.channels_last),
+    }
+    seconds = time_interleaved(steps, device, rounds)
+    baseline = min(seconds["channels-last"], seconds["NCHW"], key=statistics.median)
+    times = [f"{1000 * statistics.median(samples):.3g}" for samples in seconds.values()]
+    return [case.operator, case.setting, *times, str(speedup(baseline, seconds["fused"]))]
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--only", choices=list(CASES), help="time one operator")
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--batch", type=int, help="default: 16 on the CPU, 64 on a GPU")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU. Use --device cpu.")
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    device = torch.device(options.device)
+    if device.type == "cuda":
+        dtype, batch, hardware = torch.bfloat16, 64, torch.cuda.get_device_name()
+    else:
+        dtype, batch, hardware = torch.float32, 16, f"{torch.get_num_threads()} CPU threads"
+    torch.backends.cudnn.benchmark = True
+    torch.manual_seed(0)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, device=device, dtype=dtype)
+
+    columns = ["Operator", "Input", "Channels-last", "NCHW", "Fused", "Speed-up (quartiles)"]
+    title = f"Forward and backward in ms: {hardware}, {dtype}, torch {torch.__version__}"
+    table = Table(*columns, title=title, box=None)
+    for name, cases in CASES.items():
+        if options.only in (None, name):
+            for case in cases(random, options.batch or batch):
+                table.add_row(*measure(case, device, options.rounds))
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+// The torch side of every operator: the device, and checked access to tensors' memory.
+//
+// Python gives users their error messages. The checks here keep a direct caller of
+// torch.ops.fusedet from making a kernel read or write out of bounds.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "kernels/common.h"
+
+#ifdef FUSEDET_CUDA
+#define FUSEDET_DISPATCH_KEY CUDA
+#else
+#define FUSEDET_DISPATCH_KEY CPU
+#endif
+
+// The tests register the CUDA kernels, compiled for the host, under another name.
+#ifndef FUSEDET_NAMESPACE
+#define FUSEDET_NAMESPACE fusedet
+#endif
+
+// Opens a block that binds functions to the schemas in ops/schemas.py.
+#define FUSEDET_BIND(library) \
+  STABLE_TORCH_LIBRARY_IMPL(FUSEDET_NAMESPACE, FUSEDET_DISPATCH_KEY, library)
+
+namespace fusedet {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Sizes = std::vector<int64_t>;
+
+inline Sizes sizes_of(const Tensor& tensor) { return tensor.sizes().vec(); }
+
+// Whether the tensor is dense with dimension 1 innermost and the others in their order.
+inline bool is_channels_last(const Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  int64_t expected = 1;
+  const auto comes_next = [&](int64_t dim) {
+    const bool fits = tensor.size(dim) == 1 || tensor.stride(dim) == expected;
+    expected *= tensor.size(dim);
+    return fits;
+  };
+  bool dense = comes_next(1);
+  for (int64_t dim = tensor.dim() - 1; dim >= 2; --dim) dense &= comes_next(dim);
+  return dense && comes_next(0);
+}
+
+// One call of an operator. Its main input sets the element type and the current device.
+class Call {
+ public:
+  explicit Call(const Tensor& input)
+      : input_(input)
+#ifdef FUSEDET_CUDA
+        ,
+        guard_(input.get_device_index())
+#endif
+  {
+    STD_TORCH_CHECK(input.dim() >= 2, "fusedet: expected a tensor of rank 2 or more, got rank ",
+                    input.dim());
+  }
+
+  Context context() const {
+    void* stream = nullptr;
+#ifdef FUSEDET_CUDA
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(input_.get_device_index(), &stream));
+#endif
+    return {dtype(), stream};
+  }
+
+  ScalarType math_type() const {
+    return dtype() == Dtype::kFloat64 ? ScalarType::Double : ScalarType::Float;
+  }
+
+  // The memory of a channels-last tensor of the input's type; null if it is absent.
+  void* activation(const char* name, const OptionalTensor& tensor, const Sizes& sizes) const {
+    STD_TORCH_CHECK(!tensor || (tensor->dim() >= 2 && is_channels_last(*tensor)), "fusedet: ", name,
+                    " must be dense and channels-last");
+    return memory(name, tensor, sizes, input_.scalar_type());
+  }
+
+  // The memory of a contiguous tensor; null if it is absent.
+  void* table(const char* name, const OptionalTensor& tensor, const Sizes& sizes,
+              ScalarType type) const {
+    STD_TORCH_CHECK(!tensor || tensor->is_contiguous(), "fusedet: ", name, " must be contiguous");
+    return memory(name, tensor, sizes, type);
+  }
+
+  Tensor allocate(const Sizes& sizes, ScalarType type) const {
+    return torch::stable::new_empty(input_, sizes, type);
+  }
+
+ private:
+  Dtype dtype() const {
+    switch (input_.scalar_type()) {
+      case ScalarType::Float:
+        return Dtype::kFloat32;
+      case ScalarType::Double:
+        return Dtype::kFloat64;
+      case ScalarType::Half:
+        return Dtype::kFloat16;
+      case ScalarType::BFloat16:
+        return Dtype::kBFloat16;
+      default:
+        throw std::runtime_error("fusedet: expected float16, bfloat16, float32 or float64");
+    }
+  }
+
+  void* memory(const char* name, const OptionalTensor& tensor, const Sizes& sizes,
+               ScalarType type) const {
+    if (!tensor) return nullptr;
+    STD_TORCH_CHECK(tensor->sizes().equals(sizes), "fusedet: ", name, " has the wrong shape");
+    STD_TORCH_CHECK(tensor->scalar_type() == type, "fusedet: ", name, " has the wrong dtype");
+    STD_TORCH_CHECK(tensor->device() == input_.device(), "fusedet: ", name,
+                    " is on another device");
+    return tensor->data_ptr();
+  }
+
+  const Tensor& input_;
+#ifdef FUSEDET_CUDA
+  torch::stable::accelerator::DeviceGuard guard_;
+#endif
+};
+
+}  // namespace fusedet

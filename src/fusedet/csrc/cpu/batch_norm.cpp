@@ -1,0 +1,251 @@
+// Every kernel streams through its rows once. Per-channel values wait in the L1 cache.
+#include "kernels/batch_norm.h"
+
+#include <vector>
+
+#include "cpu/parallel.h"
+#include "cpu/vec.h"
+
+namespace fusedet::batch_norm {
+namespace {
+
+// Rows that are summed in Math<T> before their sums move to double.
+constexpr int64_t kRunRows = 32;
+
+// Per-channel values, padded so that the last vector can be read whole.
+template <typename M>
+std::vector<M> channel_table(int64_t channels) {
+  return std::vector<M>(ceil_div(channels, kWidth) * kWidth);
+}
+
+template <typename M>
+struct AffineTable {
+  std::vector<M> mean, scale, shift;
+
+  AffineTable() = default;
+
+  template <typename F>
+  AffineTable(int64_t channels, const F& affine_of)
+      : mean(channel_table<M>(channels)), scale(mean), shift(mean) {
+    for (int64_t c = 0; c < channels; ++c) {
+      const Affine<M> affine = affine_of(c);
+      mean[c] = affine.mean;
+      scale[c] = affine.scale;
+      shift[c] = affine.shift;
+    }
+  }
+
+  FUSEDET_INLINE Vec<M> operator()(const Vec<M>& x, int64_t c) const {
+    return (x - load(&mean[c])) * load(&scale[c]) + load(&shift[c]);
+  }
+};
+
+template <typename M>
+AffineTable<M> forward_table(const Norm& norm, int64_t channels) {
+  if (!norm.stats) return {};
+  return {channels, [&](int64_t c) { return forward_affine<M>(norm, channels, c); }};
+}
+
+// Up to kWidth channels of one row.
+struct Span {
+  int64_t c, offset, mask_offset;
+  int count;
+
+  template <typename T>
+  FUSEDET_INLINE Vec<Math<T>> read(const void* matrix) const {
+    return load(static_cast<const T*>(matrix) + offset, count);
+  }
+
+  template <typename T>
+  FUSEDET_INLINE void write(void* matrix, const Vec<Math<T>>& values) const {
+    store(static_cast<T*>(matrix) + offset, values, count);
+  }
+
+  template <typename T>
+  FUSEDET_INLINE Vec<Math<T>> read_masked(const void* matrix, const uint8_t* mask) const {
+    if (!mask) return read<T>(matrix);
+    const uint32_t high = count > 8 ? mask[mask_offset + 1] : 0;
+    return keep_bits(read<T>(matrix), mask[mask_offset] | high << 8);
+  }
+
+  FUSEDET_INLINE void write_mask(uint8_t* mask, uint32_t bits) const {
+    bits &= (1u << count) - 1;
+    mask[mask_offset] = uint8_t(bits);
+    if (count > 8) mask[mask_offset + 1] = uint8_t(bits >> 8);
+  }
+};
+
+template <typename Body>
+FUSEDET_INLINE void for_each_span(int64_t channels, int64_t begin, int64_t end, const Body& body) {
+  for (int64_t row = begin; row < end; ++row) {
+    for_each_vector(channels, [&](int64_t c, int count) FUSEDET_LAMBDA {
+      body(Span{c, row * channels + c, row * mask_bytes(channels) + c / 8, count});
+    });
+  }
+}
+
+template <typename Body>
+void map_spans(Matrix shape, const Body& body) {
+  parallel_for(shape.rows, ceil_div(kGrainElements, shape.channels),
+               [&](int64_t begin, int64_t end) {
+                 // A private copy tells the compiler that no store changes the captured pointers.
+                 const Body local = body;
+                 for_each_span(shape.channels, begin, end, local);
+               });
+}
+
+// Reductions split the rows by the shape alone, so any number of threads gives the same bits.
+int64_t chunk_rows(Matrix shape) {
+  const int64_t rows =
+      std::max(ceil_div(kGrainElements, shape.channels), ceil_div(shape.rows, 256));
+  return ceil_div(rows, kRunRows) * kRunRows;
+}
+
+int64_t chunk_count(Matrix shape) { return ceil_div(shape.rows, chunk_rows(shape)); }
+
+// Sums two quantities down every column.
+//
+// sum_run(begin, end, first, second) adds a run of rows onto two zeroed channel tables and returns
+// a function that gives channel c's share of the totals. finish(c, totals) receives the result.
+template <typename M, typename SumRun, typename Finish>
+void sum_columns(Matrix shape, double* workspace, const SumRun& sum_run, const Finish& finish) {
+  const int64_t channels = shape.channels, rows = chunk_rows(shape), chunks = chunk_count(shape);
+  SumPair* partials = reinterpret_cast<SumPair*>(workspace);
+  parallel_for(chunks, 1, [&](int64_t first_chunk, int64_t end_chunk) {
+    auto first = channel_table<M>(channels), second = first;
+    for (int64_t chunk = first_chunk; chunk < end_chunk; ++chunk) {
+      SumPair* partial = partials + chunk * channels;
+      std::fill_n(partial, channels, SumPair{});
+      const int64_t end = std::min(shape.rows, (chunk + 1) * rows);
+      for (int64_t begin = chunk * rows; begin < end; begin += kRunRows) {
+        std::fill(first.begin(), first.end(), M(0));
+        std::fill(second.begin(), second.end(), M(0));
+        const auto share =
+            sum_run(begin, std::min(end, begin + kRunRows), first.data(), second.data());
+        for (int64_t c = 0; c < channels; ++c) partial[c] += share(c);
+      }
+    }
+  });
+  for (int64_t chunk = 1; chunk < chunks; ++chunk) {
+    for (int64_t c = 0; c < channels; ++c) partials[c] += partials[chunk * channels + c];
+  }
+  for (int64_t c = 0; c < channels; ++c) finish(c, partials[c]);
+}
+
+template <typename T>
+std::vector<Math<T>> read_row(const void* matrix, int64_t channels, int64_t row) {
+  auto values = channel_table<Math<T>>(channels);
+  for_each_span(channels, row, row + 1,
+                [&](Span span) { store(&values[span.c], span.read<T>(matrix)); });
+  return values;
+}
+
+template <typename T>
+void stats_as(const StatsParams& p) {
+  using M = Math<T>;
+  const int64_t channels = p.shape.channels;
+  const auto origin = read_row<T>(p.x, channels, 0);
+  const auto sum_run = [&](int64_t begin, int64_t end, M* sums, M* squares) {
+    auto pivot = read_row<T>(p.x, channels, begin);
+    for_each_span(channels, begin, end,
+                  [=, x = p.x, pivot = pivot.data()](Span span) FUSEDET_LAMBDA {
+                    const Vec<M> d = span.read<T>(x) - load(pivot + span.c);
+                    store(sums + span.c, load(sums + span.c) + d);
+                    store(squares + span.c, load(squares + span.c) + d * d);
+                  });
+    return [=, &origin, pivot = std::move(pivot)](int64_t c) {
+      return shifted({sums[c], squares[c]}, double(end - begin), double(pivot[c]) - origin[c]);
+    };
+  };
+  sum_columns<M>(p.shape, p.workspace, sum_run,
+                 [&](int64_t c, SumPair sums) { store_stats<M>(p, c, sums, origin[c]); });
+}
+
+template <typename T>
+void apply_as(const ApplyParams& p) {
+  using M = Math<T>;
+  const auto norm = forward_table<M>(p.norm, p.shape.channels);
+  const auto residual_norm = forward_table<M>(p.residual_norm, p.shape.channels);
+  map_spans(p.shape, [&, p](Span span) FUSEDET_LAMBDA {
+    Vec<M> y = norm(span.read<T>(p.x), span.c);
+    if (p.residual) {
+      const Vec<M> residual = span.read<T>(p.residual);
+      y = y + (p.residual_norm.stats ? residual_norm(residual, span.c) : residual);
+    }
+    uint32_t blocked = 0;
+    if (p.act != Activation::kIdentity) {
+      blocked = bits_less_equal(y, Vec<M>::all(0));
+      y = at_least(y, M(0));
+    }
+    if (p.act == Activation::kRelu6) {
+      blocked |= bits_less_equal(Vec<M>::all(6), y);
+      y = at_most(y, M(6));
+    }
+    span.write<T>(p.y, y);
+    if (p.mask) span.write_mask(p.mask, ~blocked);
+  });
+}
+
+template <typename T>
+void grad_sums_as(const GradSumsParams& p) {
+  using M = Math<T>;
+  const auto mean = read_row<M>(p.stats, p.shape.channels, 0);
+  const auto sum_run = [&](int64_t begin, int64_t end, M* sums, M* products) {
+    for_each_span(p.shape.channels, begin, end, [=, mean = mean.data()](Span span) FUSEDET_LAMBDA {
+      const Vec<M> g = span.read_masked<T>(p.dy, p.mask);
+      const Vec<M> centred = span.read<T>(p.x) - load(mean + span.c);
+      store(sums + span.c, load(sums + span.c) + g);
+      store(products + span.c, load(products + span.c) + g * centred);
+    });
+    return [=](int64_t c) { return SumPair{sums[c], products[c]}; };
+  };
+  sum_columns<M>(p.shape, p.workspace, sum_run,
+                 [&](int64_t c, SumPair sums) { store_grad_sums<M>(p, c, sums); });
+}
+
+template <typename T>
+void grad_input_as(const GradInputParams& p) {
+  using M = Math<T>;
+  const auto norm = forward_table<M>(p.norm, p.shape.channels);
+  AffineTable<M> correction;
+  if (p.sums) correction = {p.shape.channels, [&](int64_t c) { return grad_correction<M>(p, c); }};
+  map_spans(p.shape, [&, p](Span span) FUSEDET_LAMBDA {
+    Vec<M> g = span.read_masked<T>(p.dy, p.mask);
+    if (p.dresidual) span.write<T>(p.dresidual, g);
+    if (p.sums) g = g - correction(span.read<T>(p.x), span.c);
+    span.write<T>(p.dx, g * load(&norm.scale[span.c]));
+  });
+}
+
+template <typename T>
+void add_grad_as(const AddGradParams& p) {
+  map_spans(p.shape, [p](Span span) FUSEDET_LAMBDA {
+    span.write<T>(p.dx, span.read<T>(p.dx) + span.read_masked<T>(p.dy, p.mask));
+  });
+}
+
+}  // namespace
+
+int64_t workspace_size(Matrix shape) { return 2 * chunk_count(shape) * shape.channels; }
+
+void stats(Context context, const StatsParams& p) {
+  dispatch(context, [&](auto element) { stats_as<decltype(element)>(p); });
+}
+
+void apply(Context context, const ApplyParams& p) {
+  dispatch(context, [&](auto element) { apply_as<decltype(element)>(p); });
+}
+
+void grad_sums(Context context, const GradSumsParams& p) {
+  dispatch(context, [&](auto element) { grad_sums_as<decltype(element)>(p); });
+}
+
+void grad_input(Context context, const GradInputParams& p) {
+  dispatch(context, [&](auto element) { grad_input_as<decltype(element)>(p); });
+}
+
+void add_grad(Context context, const AddGradParams& p) {
+  dispatch(context, [&](auto element) { add_grad_as<decltype(element)>(p); });
+}
+
+}  // namespace fusedet::batch_norm

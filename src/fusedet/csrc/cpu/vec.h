@@ -1,0 +1,149 @@
+// Sixteen channels at a time, in as many registers as the machine needs for that.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+#include "cpu/half.h"
+#include "kernels/common.h"
+
+// Marks a lambda that must melt into its caller's loop.
+#define FUSEDET_LAMBDA __attribute__((always_inline))
+
+namespace fusedet {
+
+#if defined(__AVX512F__)
+constexpr int kRegisterBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kRegisterBytes = 32;
+#else
+constexpr int kRegisterBytes = 16;
+#endif
+
+constexpr int kWidth = 16;
+
+// GCC compares vectors wider than a register lane by lane, hence the explicit parts.
+template <typename M>
+struct Vec {
+  static constexpr int kLanes = kRegisterBytes / sizeof(M);
+  static constexpr int kParts = kWidth / kLanes;
+  using Part = Simd<M, kLanes>;
+
+  Part parts[kParts];
+
+  // The vector whose parts are part(0), part(1), ...
+  template <typename F>
+  static FUSEDET_INLINE Vec from_parts(const F& part) {
+    Vec result;
+#pragma GCC unroll 8
+    for (int i = 0; i < kParts; ++i) result.parts[i] = part(i);
+    return result;
+  }
+
+  static FUSEDET_INLINE Vec all(M value) {
+    return from_parts([&](int) FUSEDET_LAMBDA { return value - Part{}; });
+  }
+
+#define FUSEDET_VEC_OPERATOR(op)                                                       \
+  friend FUSEDET_INLINE Vec operator op(const Vec& a, const Vec& b) {                  \
+    return from_parts([&](int i) FUSEDET_LAMBDA { return a.parts[i] op b.parts[i]; }); \
+  }
+  FUSEDET_VEC_OPERATOR(+)
+  FUSEDET_VEC_OPERATOR(-)
+  FUSEDET_VEC_OPERATOR(*)
+#undef FUSEDET_VEC_OPERATOR
+};
+
+// Reads `count` values from any address; the other lanes are 0.
+template <typename T>
+FUSEDET_INLINE Vec<Math<T>> load(const T* source, int count = kWidth) {
+  using V = Vec<Math<T>>;
+  T padded[kWidth];
+  if (count < kWidth) {
+    std::memset(padded, 0, sizeof(padded));
+    std::memcpy(padded, source, count * sizeof(T));
+    source = padded;
+  }
+  return V::from_parts([&](int i)
+                           FUSEDET_LAMBDA { return widen<V::kLanes>(source + i * V::kLanes); });
+}
+
+template <typename T>
+FUSEDET_INLINE void store(T* target, const Vec<Math<T>>& value, int count = kWidth) {
+  using V = Vec<Math<T>>;
+  T padded[kWidth];
+  T* whole = count < kWidth ? padded : target;
+#pragma GCC unroll 8
+  for (int i = 0; i < V::kParts; ++i) narrow<V::kLanes>(whole + i * V::kLanes, value.parts[i]);
+  if (count < kWidth) std::memcpy(target, padded, count * sizeof(T));
+}
+
+// Calls body(first channel, count) across a row. The count is a constant for whole vectors.
+template <typename Body>
+FUSEDET_INLINE void for_each_vector(int64_t channels, const Body& body) {
+  int64_t c = 0;
+  for (; c + kWidth <= channels; c += kWidth) body(c, kWidth);
+  if (c < channels) body(c, int(channels - c) % kWidth);
+}
+
+// The clamps keep NaN.
+template <typename M>
+FUSEDET_INLINE Vec<M> at_least(const Vec<M>& v, M low) {
+  return Vec<M>::from_parts([&](int i)
+                                FUSEDET_LAMBDA { return v.parts[i] < low ? low : v.parts[i]; });
+}
+
+template <typename M>
+FUSEDET_INLINE Vec<M> at_most(const Vec<M>& v, M high) {
+  return Vec<M>::from_parts([&](int i)
+                                FUSEDET_LAMBDA { return v.parts[i] > high ? high : v.parts[i]; });
+}
+
+// Bit i is set where a[i] <= b[i].
+template <typename M>
+FUSEDET_INLINE uint32_t bits_less_equal(const Vec<M>& a, const Vec<M>& b) {
+  uint32_t bits = 0;
+#pragma GCC unroll 8
+  for (int i = 0; i < Vec<M>::kParts; ++i) {
+    const int first = i * Vec<M>::kLanes;
+#ifdef __AVX2__  // Vector types have no spelling for this one instruction.
+    if constexpr (std::is_same_v<M, float>) {
+#ifdef __AVX512F__
+      bits |= _mm512_cmp_ps_mask(a.parts[i], b.parts[i], _CMP_LE_OQ) << first;
+#else
+      bits |= _mm256_movemask_ps(_mm256_cmp_ps(a.parts[i], b.parts[i], _CMP_LE_OQ)) << first;
+#endif
+      continue;
+    }
+#endif
+    const auto holds = a.parts[i] <= b.parts[i];
+#pragma GCC unroll 16
+    for (int lane = 0; lane < Vec<M>::kLanes; ++lane) bits |= holds[lane] & (1 << (first + lane));
+  }
+  return bits;
+}
+
+// v[i] where bit i is set, else 0.
+template <typename M>
+FUSEDET_INLINE Vec<M> keep_bits(const Vec<M>& v, uint32_t bits) {
+  using Int = std::conditional_t<sizeof(M) == 8, int64_t, int32_t>;
+  return Vec<M>::from_parts([&](int i) FUSEDET_LAMBDA {
+    Simd<Int, Vec<M>::kLanes> lane_bits;
+#pragma GCC unroll 16
+    for (int lane = 0; lane < Vec<M>::kLanes; ++lane) {
+      lane_bits[lane] = 1 << (i * Vec<M>::kLanes + lane);
+    }
+    return (lane_bits & Int(bits)) != 0 ? v.parts[i] : M(0);
+  });
+}
+
+template <typename Body>
+void dispatch(Context context, const Body& body) {
+  dispatch_dtype<Half, BFloat16>(context.dtype, body);
+}
+
+}  // namespace fusedet

@@ -1,0 +1,326 @@
+// A thread keeps one pack of channels, with their coefficients in registers, and walks down the
+// rows. Reductions walk forward and the passes after them backward, so that each pass starts on
+// the rows that are still in the L2 cache.
+#include "kernels/batch_norm.h"
+
+#include <algorithm>
+
+#include "cuda/pack.cuh"
+
+namespace fusedet::batch_norm {
+namespace {
+
+constexpr int kBlocksPerMultiprocessor = 2;
+
+// The bytes of each tensor that a thread requests before it uses the first. Kernels with many
+// coefficients take the shallow queue, or their registers would spill.
+constexpr int kDeepQueue = 64, kShallowQueue = 32;
+
+// x runs across the packs of a row, y down the rows.
+Grid grid_for(Matrix shape) {
+  const int64_t packs = ceil_div(shape.channels, kPackSize);
+  const int64_t blocks_across = ceil_div(packs, kWarpSize);
+  const int64_t across = ceil_div(packs, blocks_across), down = kBlockThreads / across;
+  const int64_t resident = kBlocksPerMultiprocessor * multiprocessor_count() / blocks_across;
+  const int64_t blocks_down = std::clamp<int64_t>(resident, 1, ceil_div(shape.rows, 4 * down));
+  return {dim3(blocks_across, blocks_down), dim3(across, down)};
+}
+
+// One thread's share of a matrix.
+template <typename T, bool kAligned>
+struct Column {
+  Matrix shape;
+  int64_t c, first_row, row_step;
+  int count;  // of its channels; 0 beyond the row's end
+
+  __device__ explicit Column(Matrix matrix)
+      : shape(matrix),
+        c((int64_t(blockIdx.x) * blockDim.x + threadIdx.x) * kPackSize),
+        first_row(int64_t(blockIdx.y) * blockDim.y + threadIdx.y),
+        row_step(int64_t(gridDim.y) * blockDim.y),
+        count(c >= shape.channels               ? 0
+              : c + kPackSize <= shape.channels ? kPackSize
+                                                : int(shape.channels - c)) {}
+
+  __device__ int64_t row_count() const {
+    return count == 0 || first_row >= shape.rows ? 0 : ceil_div(shape.rows - first_row, row_step);
+  }
+
+  // Lanes beyond the row's end borrow its last channel, and their results are dropped.
+  __device__ int64_t channel(int i) const { return i < count ? c + i : shape.channels - 1; }
+
+  __device__ Pack<T> read(const void* matrix, int64_t row) const {
+    return load_pack<T, kAligned>(matrix, row * shape.channels + c, count);
+  }
+
+  __device__ void write(void* matrix, int64_t row, const Pack<T>& pack) const {
+    store_pack<T, kAligned>(matrix, row * shape.channels + c, count, pack);
+  }
+
+  __device__ int64_t mask_index(int64_t row) const {
+    return row * mask_bytes(shape.channels) + c / kPackSize;
+  }
+
+  // Calls use(row, fetch(row)) on each of its rows, fetching several ahead to hide the latency.
+  template <bool kBackward, int kQueue = kDeepQueue, typename Fetch, typename Use>
+  __device__ __forceinline__ void walk(const Fetch& fetch, const Use& use) const {
+    constexpr int kAhead = ceil_div(kQueue, sizeof(Pack<T>));
+    const int64_t step = kBackward ? -row_step : row_step;
+    int64_t row = kBackward ? shape.rows - 1 - first_row : first_row;
+    int64_t left = row_count();
+    for (; left >= kAhead; left -= kAhead, row += kAhead * step) {
+      decltype(fetch(row)) fetched[kAhead];
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) fetched[k] = fetch(row + k * step);
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) use(row + k * step, fetched[k]);
+    }
+#pragma unroll 1
+    for (; left > 0; --left, row += step) use(row, fetch(row));
+  }
+};
+
+template <typename M>
+__device__ __forceinline__ M evaluate(const Affine<M>& affine, M x) {
+  return (x - affine.mean) * affine.scale + affine.shift;
+}
+
+// One row's pack of the upstream gradient with its mask, and of another tensor.
+template <typename T>
+struct GradRow {
+  Pack<T> dy, other;
+  unsigned mask;
+
+  __device__ Math<T> g(int i) const { return mask >> i & 1 ? dy[i] : Math<T>(0); }
+};
+
+template <typename T, bool kAligned>
+__device__ __forceinline__ GradRow<T> read_grad_row(const Column<T, kAligned>& column, int64_t row,
+                                                    const void* dy, const uint8_t* mask,
+                                                    const void* other) {
+  return {column.read(dy, row), other ? column.read(other, row) : Pack<T>{},
+          mask ? mask[column.mask_index(row)] : 0xffu};
+}
+
+// Sums share(i) down the block in a fixed order, into partials[channel][blockIdx.y].
+template <typename Share>
+__device__ __forceinline__ void store_block_sums(int64_t channels, double* workspace,
+                                                 const Share& share) {
+  __shared__ SumPair shares[kBlockThreads * kPackSize];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * kPackSize;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) shares[thread * kPackSize + i] = share(i);
+  __syncthreads();
+  for (int i = thread; i < width; i += blockDim.x * blockDim.y) {
+    SumPair sum = {};
+    for (int y = 0; y < int(blockDim.y); ++y) sum += shares[y * width + i];
+    const int64_t c = int64_t(blockIdx.x) * width + i;
+    if (c < channels) reinterpret_cast<SumPair*>(workspace)[c * gridDim.y + blockIdx.y] = sum;
+  }
+}
+
+Grid warp_per_channel(Matrix shape) {
+  constexpr int kWarps = kBlockThreads / kWarpSize;
+  return {dim3(ceil_div(shape.channels, kWarps)), dim3(kWarpSize, kWarps)};
+}
+
+// Each warp adds up one channel's block sums, and its first lane calls finish(c, total).
+template <typename Finish>
+__device__ __forceinline__ void finish_sums(int64_t channels, const double* workspace, int blocks,
+                                            const Finish& finish) {
+  const int64_t c = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
+  if (c >= channels) return;
+  const SumPair* partials = reinterpret_cast<const SumPair*>(workspace) + c * blocks;
+  SumPair sum = {};
+  for (int block = threadIdx.x; block < blocks; block += kWarpSize) sum += partials[block];
+  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+    sum +=
+        {__shfl_down_sync(~0u, sum.first, distance), __shfl_down_sync(~0u, sum.second, distance)};
+  }
+  if (threadIdx.x == 0) finish(c, sum);
+}
+
+#define FUSEDET_COLUMN_KERNEL __global__ __launch_bounds__(kBlockThreads, kBlocksPerMultiprocessor)
+
+template <typename T, bool kAligned>
+FUSEDET_COLUMN_KERNEL void stats_kernel(const StatsParams p) {
+  using M = Math<T>;
+  const Column<T, kAligned> column(p.shape);
+  const int64_t rows = column.row_count();
+  const Pack<T> origin = rows ? column.read(p.x, 0) : Pack<T>{};
+  const Pack<T> pivot = rows ? column.read(p.x, column.first_row) : Pack<T>{};
+  M sums[kPackSize] = {}, squares[kPackSize] = {};
+  const auto fetch = [&](int64_t row) { return column.read(p.x, row); };
+  column.template walk<false>(fetch, [&](int64_t, const Pack<T>& x) {
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      const M d = x[i] - pivot[i];
+      sums[i] += d;
+      squares[i] += d * d;
+    }
+  });
+  store_block_sums(p.shape.channels, p.workspace, [&](int i) {
+    return shifted({sums[i], squares[i]}, double(rows), double(pivot[i]) - origin[i]);
+  });
+}
+
+template <typename T>
+__global__ void finish_stats_kernel(const StatsParams p, int blocks) {
+  finish_sums(p.shape.channels, p.workspace, blocks, [&](int64_t c, SumPair sums) {
+    store_stats<Math<T>>(p, c, sums, Math<T>(static_cast<const T*>(p.x)[c]));
+  });
+}
+
+template <typename T>
+struct ApplyRow {
+  Pack<T> x, residual;
+};
+
+// The second norm is a template argument because it costs 24 registers.
+template <typename T, bool kAligned, bool kNormResidual>
+FUSEDET_COLUMN_KERNEL void apply_kernel(const ApplyParams p) {
+  using M = Math<T>;
+  const Column<T, kAligned> column(p.shape);
+  Affine<M> norm[kPackSize], residual_norm[kPackSize];
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    norm[i] = forward_affine<M>(p.norm, p.shape.channels, column.channel(i));
+    if constexpr (kNormResidual) {
+      residual_norm[i] = forward_affine<M>(p.residual_norm, p.shape.channels, column.channel(i));
+    }
+  }
+  // No value compares true with NaN, so it stands for "no bound".
+  const M low = p.act == Activation::kIdentity ? M(NAN) : M(0);
+  const M high = p.act == Activation::kRelu6 ? M(6) : M(NAN);
+  const auto fetch = [&](int64_t row) {
+    return ApplyRow<T>{column.read(p.x, row),
+                       p.residual ? column.read(p.residual, row) : Pack<T>{}};
+  };
+  constexpr int kQueue = kNormResidual ? kShallowQueue : kDeepQueue;
+  column.template walk<true, kQueue>(fetch, [&](int64_t row, const ApplyRow<T>& in) {
+    Pack<T> y;
+    unsigned open = 0;
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      const M residual =
+          kNormResidual ? evaluate(residual_norm[i], in.residual[i]) : in.residual[i];
+      const M sum = evaluate(norm[i], in.x[i]) + residual;
+      y.set(i, sum <= low ? low : sum >= high ? high : sum);
+      open |= unsigned(!(sum <= low || sum >= high)) << i;
+    }
+    column.write(p.y, row, y);
+    if (p.mask) p.mask[column.mask_index(row)] = uint8_t(open & ((1u << column.count) - 1));
+  });
+}
+
+template <typename T, bool kAligned>
+FUSEDET_COLUMN_KERNEL void grad_sums_kernel(const GradSumsParams p) {
+  using M = Math<T>;
+  const Column<T, kAligned> column(p.shape);
+  M mean[kPackSize], sums[kPackSize] = {}, products[kPackSize] = {};
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) mean[i] = static_cast<const M*>(p.stats)[column.channel(i)];
+  const auto fetch = [&](int64_t row) { return read_grad_row(column, row, p.dy, p.mask, p.x); };
+  column.template walk<false>(fetch, [&](int64_t, const GradRow<T>& in) {
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      sums[i] += in.g(i);
+      products[i] += in.g(i) * (in.other[i] - mean[i]);
+    }
+  });
+  store_block_sums(p.shape.channels, p.workspace,
+                   [&](int i) { return SumPair{sums[i], products[i]}; });
+}
+
+template <typename T>
+__global__ void finish_grad_sums_kernel(const GradSumsParams p, int blocks) {
+  finish_sums(p.shape.channels, p.workspace, blocks,
+              [&](int64_t c, SumPair sums) { store_grad_sums<Math<T>>(p, c, sums); });
+}
+
+template <typename T, bool kAligned>
+FUSEDET_COLUMN_KERNEL void grad_input_kernel(const GradInputParams p) {
+  using M = Math<T>;
+  const Column<T, kAligned> column(p.shape);
+  M scale[kPackSize];
+  Affine<M> correction[kPackSize];
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    scale[i] = forward_affine<M>(p.norm, p.shape.channels, column.channel(i)).scale;
+    correction[i] = p.sums ? grad_correction<M>(p, column.channel(i)) : Affine<M>{};
+  }
+  const void* x = p.sums ? p.x : nullptr;
+  const auto fetch = [&](int64_t row) { return read_grad_row(column, row, p.dy, p.mask, x); };
+  column.template walk<true, kShallowQueue>(fetch, [&](int64_t row, const GradRow<T>& in) {
+    Pack<T> dx, dresidual;
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) {
+      dx.set(i, (in.g(i) - evaluate(correction[i], in.other[i])) * scale[i]);
+      dresidual.set(i, in.g(i));
+    }
+    column.write(p.dx, row, dx);
+    if (p.dresidual) column.write(p.dresidual, row, dresidual);
+  });
+}
+
+template <typename T, bool kAligned>
+FUSEDET_COLUMN_KERNEL void add_grad_kernel(const AddGradParams p) {
+  const Column<T, kAligned> column(p.shape);
+  const auto fetch = [&](int64_t row) { return read_grad_row(column, row, p.dy, p.mask, p.dx); };
+  column.template walk<true>(fetch, [&](int64_t row, const GradRow<T>& in) {
+    Pack<T> dx;
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i) dx.set(i, in.other[i] + in.g(i));
+    column.write(p.dx, row, dx);
+  });
+}
+
+}  // namespace
+
+int64_t workspace_size(Matrix shape) { return 2 * shape.channels * grid_for(shape).blocks.y; }
+
+void stats(Context context, const StatsParams& p) {
+  dispatch(context, packs_aligned(p.shape.channels, {p.x}), [&](auto element, auto aligned) {
+    using T = decltype(element);
+    const Grid grid = grid_for(p.shape);
+    launch(context, stats_kernel<T, decltype(aligned)::value>, grid, p);
+    launch(context, finish_stats_kernel<T>, warp_per_channel(p.shape), p, int(grid.blocks.y));
+  });
+}
+
+void apply(Context context, const ApplyParams& p) {
+  dispatch(context, packs_aligned(p.shape.channels, {p.x, p.residual, p.y}),
+           [&](auto element, auto aligned) {
+             using T = decltype(element);
+             constexpr bool kAligned = decltype(aligned)::value;
+             const auto kernel = p.residual_norm.stats ? apply_kernel<T, kAligned, true>
+                                                       : apply_kernel<T, kAligned, false>;
+             launch(context, kernel, grid_for(p.shape), p);
+           });
+}
+
+void grad_sums(Context context, const GradSumsParams& p) {
+  dispatch(context, packs_aligned(p.shape.channels, {p.dy, p.x}), [&](auto element, auto aligned) {
+    using T = decltype(element);
+    const Grid grid = grid_for(p.shape);
+    launch(context, grad_sums_kernel<T, decltype(aligned)::value>, grid, p);
+    launch(context, finish_grad_sums_kernel<T>, warp_per_channel(p.shape), p, int(grid.blocks.y));
+  });
+}
+
+void grad_input(Context context, const GradInputParams& p) {
+  dispatch(context, packs_aligned(p.shape.channels, {p.dy, p.x, p.dx, p.dresidual}),
+           [&](auto element, auto aligned) {
+             launch(context, grad_input_kernel<decltype(element), decltype(aligned)::value>,
+                    grid_for(p.shape), p);
+           });
+}
+
+void add_grad(Context context, const AddGradParams& p) {
+  dispatch(context, packs_aligned(p.shape.channels, {p.dy, p.dx}), [&](auto element, auto aligned) {
+    launch(context, add_grad_kernel<decltype(element), decltype(aligned)::value>, grid_for(p.shape),
+           p);
+  });
+}
+
+}  // namespace fusedet::batch_norm

@@ -1,0 +1,44 @@
+// What the bindings and the kernels share. Nothing under kernels/, cpu/ or cuda/ includes torch.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define FUSEDET_INLINE __host__ __device__ __forceinline__
+#else
+#define FUSEDET_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace fusedet {
+
+enum class Dtype { kFloat32, kFloat64, kFloat16, kBFloat16 };
+
+// How and where a kernel runs. CPU kernels ignore the stream.
+struct Context {
+  Dtype dtype;
+  void* stream;
+};
+
+// The type that values of type T are computed in.
+template <typename T>
+using Math = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+FUSEDET_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Calls body(T{}) with the element type that `dtype` names. Each device brings its 16-bit types.
+template <typename Half, typename BFloat16, typename Body>
+void dispatch_dtype(Dtype dtype, const Body& body) {
+  switch (dtype) {
+    case Dtype::kFloat32:
+      return body(float{});
+    case Dtype::kFloat64:
+      return body(double{});
+    case Dtype::kFloat16:
+      return body(Half{});
+    case Dtype::kBFloat16:
+      return body(BFloat16{});
+  }
+}
+
+}  // namespace fusedet

@@ -1,0 +1,6 @@
+"""Modules over the fused operators. Their `state_dict`s are those of the PyTorch modules."""
+
+from fusedet.nn.basic_block import BasicBlock
+from fusedet.nn.batch_norm_act import BatchNormAct2d
+
+__all__ = ["BasicBlock", "BatchNormAct2d"]

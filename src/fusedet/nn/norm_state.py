@@ -1,0 +1,43 @@
+"""Handing an `nn.BatchNorm2d`'s state to an operator, and keeping its books afterwards."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusedet.ops.tensors import math_dtype
+
+
+class NormVectors(NamedTuple):
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+def vectors_of(norm: nn.BatchNorm2d, dtype: torch.dtype) -> NormVectors:
+    """The norm's tensors as operators take them for inputs of `dtype`: copies after `.half()`."""
+    hidden = norm.training and not norm.track_running_stats
+    running = (None, None) if hidden else (norm.running_mean, norm.running_var)
+    wanted = math_dtype(dtype)
+    return NormVectors(
+        *[None if t is None else t.to(wanted) for t in (*running, norm.weight, norm.bias)]
+    )
+
+
+def momentum_of(norm: nn.BatchNorm2d) -> float:
+    """The next batch's weight. `momentum=None` weighs all batches alike."""
+    if norm.momentum is not None:
+        return norm.momentum
+    return 0.0 if norm.num_batches_tracked is None else 1 / (int(norm.num_batches_tracked) + 1)
+
+
+def record_batch(norm: nn.BatchNorm2d, used: NormVectors, values_per_channel: int) -> None:
+    """Counts a training batch, and takes back running statistics that were updated as copies."""
+    if used.running_mean is None or values_per_channel == 1:
+        return
+    if norm.num_batches_tracked is not None:
+        norm.num_batches_tracked.add_(1)
+    for own, copy in ((norm.running_mean, used.running_mean), (norm.running_var, used.running_var)):
+        if own is not None and copy is not None and own.dtype != copy.dtype:
+            own.copy_(copy)

@@ -1,0 +1,16 @@
+"""Fused operators, each with a plain-PyTorch reference, and the switch between the two."""
+
+from fusedet.ops.basic_block import ConvNorm, basic_block
+from fusedet.ops.batch_norm_act import batch_norm_act
+from fusedet.ops.switch import backend, resolve_backend, set_backend
+from fusedet.ops.toolchain import KernelsUnavailableError
+
+__all__ = [
+    "ConvNorm",
+    "KernelsUnavailableError",
+    "backend",
+    "basic_block",
+    "batch_norm_act",
+    "resolve_backend",
+    "set_backend",
+]

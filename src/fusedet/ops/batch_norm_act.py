@@ -1,0 +1,98 @@
+"""Batch norm, an optional residual and an activation, as one operator."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fusedet.ops import norm, tensors
+from fusedet.ops.norm import Normalized, Statistics
+from fusedet.ops.switch import use_kernels
+from fusedet.ops.tensors import channels_last
+
+
+def batch_norm_act(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    act: str = "relu",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`act(batch_norm(x) + residual)` for `x` of shape [N, C, ...] and rank 2 to 5.
+
+    The four vectors have shape [C] and are float32, or float64 if `x` is. Training uses the
+    batch's statistics and updates the running ones in place, unless there is only one value per
+    channel. `act` is `"relu"`, `"relu6"` or `"identity"`.
+    """
+    tensors.check_input("x", x, ranks=(2, 3, 4, 5))
+    norm.check_activation(act)
+    asked = Statistics(running_mean, running_var, training, momentum, eps)
+    statistics = norm.checked_statistics("", x, x.shape, asked, weight, bias)
+    if residual is not None:
+        if isinstance(residual, Tensor) and tensors.autocast_enabled(x):
+            residual = residual.to(x.dtype)
+        tensors.check_tensor("residual", residual, x.shape, x.dtype, x.device)
+
+    if not use_kernels(x.device):
+        return _reference(x, weight, bias, residual, statistics, act)
+    with_mask = tensors.needs_backward(x, weight, bias, residual)
+    residual = None if residual is None else channels_last(residual)
+    y = _Fused.apply(channels_last(x), weight, bias, residual, statistics, act, with_mask)
+    return tensors.in_layout_of(x, y)
+
+
+def _reference(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    statistics: Statistics,
+    act: str,
+) -> Tensor:
+    y = norm.reference_norm(x, statistics, weight, bias)
+    if residual is not None:
+        y += residual
+    if act == "identity":
+        return y
+    return F.relu(y, inplace=True) if act == "relu" else F.relu6(y, inplace=True)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        statistics: Statistics,
+        act: str,
+        with_mask: bool,
+    ) -> Tensor:
+        main = norm.normalized(x, statistics, weight, bias)
+        y, mask = norm.apply_norm(main, residual, act, with_mask)
+        ctx.save_for_backward(mask, *main)
+        ctx.from_batch = statistics.from_batch
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        mask, *main = ctx.saved_tensors
+        _, need_weight, need_bias, need_residual = ctx.needs_input_grad[:4]
+        grads = norm.norm_backward(
+            channels_last(dy),
+            mask,
+            Normalized(*main),
+            ctx.from_batch,
+            need_weight or need_bias,
+            need_residual,
+        )
+        return *grads, None, None, None

@@ -1,0 +1,66 @@
+"""The geometry of a 2D convolution, and PyTorch's kernels for it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusedet.ops.tensors import Pair, as_pair, channels_last
+
+
+class Convolution(NamedTuple):
+    stride: Pair
+    padding: Pair
+    dilation: Pair
+    groups: int
+
+    def output_shape(self, name: str, shape: Sequence[int], weight: Tensor) -> list[int]:
+        """The result's shape for an input of `shape`. `name` is the filter's, for errors."""
+        sides = []
+        for axis in (0, 1):
+            padded = shape[2 + axis] + 2 * self.padding[axis]
+            reach = self.dilation[axis] * (weight.shape[2 + axis] - 1) + 1
+            if not 1 <= reach <= padded:
+                raise ValueError(
+                    f"{name} must span 1 to {padded} pixels, the padded input's "
+                    f"{('height', 'width')[axis]}, got {reach}"
+                )
+            sides.append((padded - reach) // self.stride[axis] + 1)
+        return [shape[0], weight.shape[0], *sides]
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
+
+    def backward(
+        self, dy: Tensor, x: Tensor, weight: Tensor, need_x: bool, need_weight: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients of `x`, channels-last, and of `weight`."""
+        if not (need_x or need_weight):
+            return None, None
+        dx, dweight, _ = torch.ops.aten.convolution_backward(
+            dy,
+            x,
+            weight,
+            bias_sizes=None,
+            stride=self.stride,
+            padding=self.padding,
+            dilation=self.dilation,
+            transposed=False,
+            output_padding=(0, 0),
+            groups=self.groups,
+            output_mask=(need_x, need_weight, False),
+        )
+        return channels_last(dx) if need_x else None, dweight if need_weight else None
+
+
+def checked_convolution(
+    prefix: str, stride: int | Pair, padding: int | Pair, dilation: int | Pair, groups: int
+) -> Convolution:
+    return Convolution(
+        as_pair(f"{prefix}stride", stride, minimum=1),
+        as_pair(f"{prefix}padding", padding, minimum=0),
+        as_pair(f"{prefix}dilation", dilation, minimum=1),
+        groups,
+    )

@@ -1,0 +1,153 @@
+"""One batch norm's arguments, and the steps that `batch_norm_act` and the block make of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedet.ops.schemas import kernels
+from fusedet.ops.tensors import check_tensor, math_dtype, values_per_channel
+
+MAX_EPS = 0.001
+# In the order of the kernels' `Activation`.
+ACTIVATIONS = ("identity", "relu", "relu6")
+
+
+class Statistics(NamedTuple):
+    """Where a norm takes its mean and variance from."""
+
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    from_batch: bool
+    momentum: float
+    eps: float
+
+
+class Normalized(NamedTuple):
+    """A channels-last tensor and the norm to apply to it. `stats` is [2, C]: mean, invstd."""
+
+    x: Tensor
+    stats: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class NormGrads(NamedTuple):
+    x: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    residual: Tensor | None
+
+
+def check_activation(act: str) -> None:
+    if act not in ACTIVATIONS:
+        raise ValueError(f"act must be 'relu', 'relu6' or 'identity', got {act!r}")
+
+
+def check_settings(momentum: float, eps: float) -> None:
+    if not (isinstance(eps, (int, float)) and 0 <= eps <= MAX_EPS):
+        raise ValueError(f"eps must lie in [0, {MAX_EPS}], got {eps!r}")
+    if not (isinstance(momentum, (int, float)) and 0 <= momentum <= 1):
+        raise ValueError(f"momentum must lie in [0, 1], got {momentum!r}")
+
+
+def checked_statistics(
+    prefix: str,
+    like: Tensor,
+    shape: Sequence[int],
+    asked: Statistics,
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Statistics:
+    """Checks a norm over a tensor of `shape`, and settles which statistics it uses."""
+    mean, var, from_batch, momentum, eps = asked
+    check_settings(momentum, eps)
+    vectors = {"running_mean": mean, "running_var": var, "weight": weight, "bias": bias}
+    for name, vector in vectors.items():
+        if vector is not None:
+            check_tensor(prefix + name, vector, shape[1:2], math_dtype(like.dtype), like.device)
+    if (mean is None) != (var is None):
+        raise ValueError(f"{prefix}running_mean and running_var go together, got only one")
+    count = values_per_channel(shape)
+    if mean is None and (count == 1 or not from_batch):
+        when = f"with one value per channel (shape {list(shape)})" if from_batch else "in evaluation"
+        raise ValueError(f"{prefix}running_mean and running_var must be tensors {when}, got None")
+    return Statistics(mean, var, from_batch and count > 1 and shape[1] > 0, momentum, eps)
+
+
+def reference_norm(
+    x: Tensor, statistics: Statistics, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    mean, var, from_batch, momentum, eps = statistics
+    if mean is None or var is None:
+        # Not F.batch_norm, which refuses eps=0.
+        return torch.batch_norm(x, weight, bias, None, None, True, momentum, eps, True)
+    if not from_batch and torch.is_grad_enabled():
+        # Backward reads them again, and by then a training call may have moved them.
+        mean, var = mean.clone(), var.clone()
+    return torch.batch_norm(x, weight, bias, mean, var, from_batch, momentum, eps, True)
+
+
+def normalized(
+    x: Tensor, statistics: Statistics, weight: Tensor | None, bias: Tensor | None
+) -> Normalized:
+    """Finds the statistics for channels-last `x`, and updates the running ones."""
+    mean, var, from_batch, momentum, eps = statistics
+    if mean is None or var is None:
+        if from_batch:
+            stats = kernels.batch_norm_stats(x, None, None, momentum, eps)
+        else:  # an empty batch
+            stats = x.new_zeros((2, x.shape[1]), dtype=math_dtype(x.dtype))
+    elif not from_batch:
+        stats = torch.stack((mean, (var + eps).rsqrt()))
+    elif mean.is_contiguous() and var.is_contiguous():
+        stats = kernels.batch_norm_stats(x, mean, var, momentum, eps)
+    else:
+        dense_mean, dense_var = mean.contiguous(), var.contiguous()
+        stats = kernels.batch_norm_stats(x, dense_mean, dense_var, momentum, eps)
+        mean.copy_(dense_mean)
+        var.copy_(dense_var)
+    weight = None if weight is None else weight.contiguous()
+    return Normalized(x, stats, weight, None if bias is None else bias.contiguous())
+
+
+def apply_norm(
+    main: Normalized, residual: Normalized | Tensor | None, act: str, with_mask: bool
+) -> tuple[Tensor, Tensor | None]:
+    """`act(main + residual)` in one pass, and the bit mask of where its gradient flows."""
+    added = residual if isinstance(residual, Normalized) else (residual, None, None, None)
+    with_mask = with_mask and act != "identity"
+    y, mask = kernels.batch_norm_apply(*main, *added, ACTIVATIONS.index(act), with_mask)
+    return y, mask if with_mask else None
+
+
+def norm_backward(
+    dy: Tensor,
+    mask: Tensor | None,
+    norm: Normalized,
+    from_batch: bool,
+    need_affine: bool,
+    need_residual: bool = False,
+) -> NormGrads:
+    """The gradients of `apply_norm`, for channels-last `dy`."""
+    x, stats, weight, bias = norm
+    # The sums are a step of their own, so that ranks can add theirs up before they are used.
+    sums = kernels.batch_norm_grad_sums(dy, mask, x, stats) if from_batch or need_affine else None
+    write_residual = need_residual and mask is not None
+    dx, masked_dy = kernels.batch_norm_grad_input(
+        dy,
+        mask,
+        x,
+        stats,
+        weight,
+        sums if from_batch else None,
+        values_per_channel(x.shape),
+        write_residual,
+    )
+    return NormGrads(
+        dx,
+        None if sums is None or weight is None else sums[1],
+        None if sums is None or bias is None else sums[0],
+        masked_dy if write_residual else dy if need_residual else None,
+    )

@@ -1,0 +1,78 @@
+"""Layouts, dtypes and argument checks that the operators share."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+Pair = tuple[int, int]
+
+
+def math_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that values of `dtype` are computed in."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def values_per_channel(shape: Sequence[int]) -> int:
+    return shape[0] * math.prod(shape[2:])
+
+
+def channels_last(x: Tensor) -> Tensor:
+    """`x` dense, with dimension 1 innermost. A tensor that is so already is not copied."""
+    if x.dim() == 4:
+        return x.contiguous(memory_format=torch.channels_last)
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
+    """Makes a channels-last result contiguous if the input was, so that `.view()` still works."""
+    return y.contiguous() if x.stride(1) != 1 and x.shape[1] > 1 and x.is_contiguous() else y
+
+
+def autocast_enabled(x: Tensor) -> bool:
+    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
+def convolution_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a convolution takes this tensor: under autocast, the lower one."""
+    if autocast_enabled(x) and x.dtype != torch.float64:
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype
+
+
+def needs_backward(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def check_input(name: str, x: Tensor, ranks: Sequence[int]) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dim() not in ranks:
+        expected = f"{ranks[0]} to {ranks[-1]}" if len(ranks) > 1 else ranks[0]
+        raise ValueError(f"{name} must have rank {expected}, got shape {list(x.shape)}")
+    if x.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+
+
+def check_tensor(
+    name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, got {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, got {tensor.device}")
+
+
+def as_pair(name: str, value: int | Sequence[int], minimum: int) -> Pair:
+    """A (height, width) setting, from one number or two."""
+    pair = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
+    if len(pair) != 2 or not all(isinstance(side, int) and side >= minimum for side in pair):
+        raise ValueError(f"{name} must be one or two integers of at least {minimum}, got {value!r}")
+    return pair  # type: ignore[return-value]
