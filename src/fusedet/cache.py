@@ -12,7 +12,9 @@ import platformdirs
 def cache_root() -> Path:
     """`$FUSEDET_CACHE`, or the platform's cache folder."""
     chosen = os.environ.get("FUSEDET_CACHE")
-    return Path(chosen).expanduser().resolve() if chosen else platformdirs.user_cache_path("fusedet")
+    return (
+        Path(chosen).expanduser().resolve() if chosen else platformdirs.user_cache_path("fusedet")
+    )
 
 
 def cached_folder(name: str, fill: Callable[[Path], None]) -> Path:

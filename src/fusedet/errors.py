@@ -1,8 +1,37 @@
 """The error that a user can mend."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pydantic import ValidationError
+
 
 class UserError(Exception):
     """A mistake in the user's input or set-up. The message names the place and the cure.
 
     The command line prints it without a traceback.
     """
+
+
+@contextmanager
+def config_section(key: str) -> Iterator[None]:
+    """Turns a refusal of the settings under `key` into a `UserError` that names the full key."""
+    try:
+        yield
+    except ValidationError as error:
+        raise UserError(_describe(key, error)) from error
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{key}: {error}") from error
+
+
+def _describe(section: str, error: ValidationError) -> str:
+    first = error.errors()[0]
+    key = ".".join(filter(None, [section, *map(str, first["loc"])]))
+    if first["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return f"{key} is not a setting. Remove it, or check its spelling with --help."
+    if first["type"].startswith("missing"):
+        return f"{key} is missing. Give it a value."
+    reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+    if isinstance(first["input"], dict) or type(first["input"]).__name__ == "ArgsKwargs":
+        return f"{key}: {reason}."
+    return f"{key}={first['input']!r}: {reason}."

@@ -36,7 +36,9 @@ def norm_cases(random: Random, batch: int) -> Iterator[Case]:
     def function(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return ops.batch_norm_act(x, mean, var, weight, bias, residual=residual)
 
-    yield Case("norm + add + ReLU", "x".join(map(str, shape)), function, (x, residual, weight, bias))
+    yield Case(
+        "norm + add + ReLU", "x".join(map(str, shape)), function, (x, residual, weight, bias)
+    )
 
 
 CASES = {"norm": norm_cases}

@@ -1,0 +1,39 @@
+"""The `fusedet` command."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+import fusedet
+from fusedet.cli.console import set_up_console
+from fusedet.errors import UserError
+
+VERBS = {
+    "train": "train a model, or continue a run",
+    "eval": "score a checkpoint, or a file of detections",
+    "doctor": "check this machine, and each kernel against its reference",
+}
+USAGE = "\n".join(
+    [
+        "Usage: fusedet VERB [key=value ...]\n",
+        *(f"  {verb:8}{summary}" for verb, summary in VERBS.items()),
+        "\n`fusedet VERB --help` lists a verb's keys.",
+    ]
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    verb, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if verb in ("-h", "--help", "--version"):
+        print(fusedet.__version__ if verb == "--version" else USAGE)
+        return
+    try:
+        if verb not in VERBS:
+            raise UserError(f"there is no verb {verb!r}.\n{USAGE}")
+        set_up_console()
+        importlib.import_module(f"fusedet.cli.{verb}").main(rest)
+    except UserError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,19 @@
+"""Anchors, box coding, assignment, losses, decoding and mAP."""
+
+from fusedet.detection.anchors import AnchorSpec
+from fusedet.detection.loss import Loss
+from fusedet.detection.multibox import MultiBoxLoss
+from fusedet.detection.postprocess import Postprocess
+from fusedet.detection.structures import Detections, FeatureMap, Predictions, Targets, Truth
+
+__all__ = [
+    "AnchorSpec",
+    "Detections",
+    "FeatureMap",
+    "Loss",
+    "MultiBoxLoss",
+    "Postprocess",
+    "Predictions",
+    "Targets",
+    "Truth",
+]

@@ -149,7 +149,9 @@ class _Fused(torch.autograd.Function):
             observe_hidden(hidden)
         main = conv_norm(1, hidden)
         del hidden
-        y, mask = norm.apply_norm(main, conv_norm(2, x) if len(layers) == 3 else x, "relu", with_mask)
+        y, mask = norm.apply_norm(
+            main, conv_norm(2, x) if len(layers) == 3 else x, "relu", with_mask
+        )
         ctx.save_for_backward(x, mask, *saved)
         ctx.layers = [(layer.convolution, layer.statistics.from_batch) for layer in layers]
         return y

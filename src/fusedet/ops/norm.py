@@ -71,7 +71,9 @@ def checked_statistics(
         raise ValueError(f"{prefix}running_mean and running_var go together, got only one")
     count = values_per_channel(shape)
     if mean is None and (count == 1 or not from_batch):
-        when = f"with one value per channel (shape {list(shape)})" if from_batch else "in evaluation"
+        when = (
+            f"with one value per channel (shape {list(shape)})" if from_batch else "in evaluation"
+        )
         raise ValueError(f"{prefix}running_mean and running_var must be tensors {when}, got None")
     return Statistics(mean, var, from_batch and count > 1 and shape[1] > 0, momentum, eps)
 

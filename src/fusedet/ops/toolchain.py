@@ -64,7 +64,9 @@ def find_cxx() -> list[str]:
 def find_nvcc() -> Path:
     """An nvcc of torch's major CUDA version: from `$CUDA_HOME`, pip, the PATH or /usr/local."""
     if torch.version.cuda is None:
-        raise KernelsUnavailableError("This torch is not built for NVIDIA GPUs. Install one that is.")
+        raise KernelsUnavailableError(
+            "This torch is not built for NVIDIA GPUs. Install one that is."
+        )
     major = torch.version.cuda.split(".")[0]
     candidates = [Path(home, "bin", "nvcc") for home in [os.environ.get("CUDA_HOME")] if home]
     candidates += [Path(folder, "nvidia", f"cu{major}", "bin", "nvcc") for folder in sys.path]

@@ -1,0 +1,21 @@
+# Your own labelled images. The other data sets start from this file.
+kind: folder
+root: null
+format: auto # auto, coco, voc or yolo
+val_fraction: 0.2 # of the training images, if there is no validation split
+
+image_size: 300 # a number or [height, width]
+resize: stretch # stretch or letterbox
+batch_size: 8 # per device
+workers: auto
+
+augment:
+  crop: 1.0 # crop, zoom_out and flip are probabilities
+  min_crop_side: 0.3
+  zoom_out: 0.2
+  max_zoom_out: 2.0
+  flip: 0.5
+  brightness: 0.125
+  contrast: 0.5
+  saturation: 0.5
+  hue: 0.05

@@ -1,0 +1,34 @@
+defaults:
+  - _self_
+  - hydra_settings
+  - data: null # data=folder, say, replaces the checkpoint's data
+
+ckpt: null
+split: val # val, test or train
+voc07: false # also report VOC07's 11-point AP
+ops: auto # auto, fused or reference
+run_dir: null # a new or empty folder; null makes a dated one under runs/
+
+# In place of ckpt: score a COCO results file against a COCO label file.
+predictions: null
+annotations: null
+
+# ??? stands for the checkpoint's value.
+data:
+  root: ???
+  image_size: ???
+  batch_size: ???
+  workers: ???
+model:
+  postprocess:
+    score_threshold: ???
+    candidates_per_class: ???
+    nms_iou: ???
+    max_detections: ???
+
+trainer:
+  accelerator: auto
+  devices: 1
+  precision: auto
+  limit_val_batches: 1.0
+  enable_progress_bar: true

@@ -1,0 +1,21 @@
+# fusedet makes the run folder and the log itself, once it knows that the run can start.
+defaults:
+  - override /hydra/hydra_logging: none
+  - override /hydra/job_logging: none
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  job:
+    chdir: false
+  help:
+    template: |
+      Usage: fusedet ${hydra.job.config_name} [-m] key=value ...
+
+      Groups, chosen with group=option:
+
+      $APP_CONFIG_GROUPS
+      Keys, set with key=value:
+
+      $CONFIG

@@ -1,0 +1,21 @@
+# MLPerf's SSD layout on a ResNet-18. The other detectors start from this file.
+defaults:
+  - backbone: resnet18
+  - neck: extra_layers
+  - head: conv
+  - loss: multibox
+  - _self_
+
+name: ${hydra:runtime.choices.model}
+pretrained: true # true, false, a hub name or a file
+
+anchors:
+  scales: [21, 45, 99, 153, 207, 261, 315] # in pixels at reference_size
+  ratios: [[2], [2, 3], [2, 3], [2, 3], [2], [2]]
+  reference_size: 300
+
+postprocess:
+  score_threshold: 0.01
+  candidates_per_class: 400
+  nms_iou: 0.5
+  max_detections: 200

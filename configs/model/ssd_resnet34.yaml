@@ -1,0 +1,9 @@
+# MLPerf's SSD300-ResNet34. experiment=mlperf_coco has its recipe.
+defaults:
+  - ssd_resnet
+  - override backbone: resnet34
+  - _self_
+
+postprocess:
+  score_threshold: 0.05
+  candidates_per_class: 200

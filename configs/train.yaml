@@ -1,0 +1,15 @@
+# Later entries override earlier ones: a data set may change the schedule, an experiment anything.
+defaults:
+  - _self_
+  - hydra_settings
+  - model: ssd_resnet
+  - optim: adamw
+  - trainer: default
+  - data: shapes
+  - experiment: null
+
+ops: auto # auto, fused or reference
+seed: 0
+run_dir: null # a new or empty folder; null makes a dated one under runs/
+resume: null # the folder of a run to continue
+patience: null # stop after this many validations without a better mAP

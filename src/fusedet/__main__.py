@@ -1,0 +1,3 @@
+from fusedet.cli import main
+
+main()

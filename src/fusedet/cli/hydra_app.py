@@ -1,0 +1,164 @@
+"""Running a command under Hydra: its arguments, its errors and its sweeps."""
+
+import difflib
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fusedet.cli.console import quiet_libraries
+from fusedet.errors import UserError
+from fusedet.training.run_folder import choose_run_dir, is_follower
+
+CONFIGS = "fusedet.configs"
+_PATH_KEYS = (
+    "run_dir",
+    "resume",
+    "ckpt",
+    "predictions",
+    "annotations",
+    "data.root",
+    "model.pretrained",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    values: dict[str, Any]
+    """The composed config, as plain containers."""
+    overrides: dict[str, Any]
+    """What the command line set, by dotted key. A group stands for all its values."""
+
+
+def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job], float]) -> None:
+    """Calls `command` once, or for each trial of a sweep, which ranks trials by its result."""
+    quiet_libraries(is_follower())
+    sweeping = bool({"-m", "--multirun"} & set(arguments))
+    quoted = [quote_path(argument, sweeping) for argument in arguments]
+    if sweeping:
+        asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]
+        folder = choose_run_dir(asked[-1] if asked else None)
+        quoted.insert(_after_first_override(quoted), f"hydra.sweep.dir={_quoted(str(folder))}")
+    own_argv = sys.argv
+    mistakes: list[UserError] = []
+
+    @hydra.main(config_path=f"pkg://{CONFIGS}", config_name=verb, version_base="1.3")
+    def app(config: DictConfig) -> float:
+        # Lightning starts further ranks with the command line as it was typed.
+        with _command_line(own_argv):
+            try:
+                return command(_job(config))
+            except UserError as mistake:  # Raised from here, it would get a preamble from Hydra.
+                mistakes.append(mistake)
+                return math.nan
+
+    # Hydra reads sys.argv, and prints errors itself unless it is asked for them in full.
+    os.environ["HYDRA_FULL_ERROR"] = "1"
+    with _command_line([verb, *quoted]):
+        try:
+            app()
+        except (HydraException, OmegaConfBaseException) as error:
+            raise UserError(_explain(error, verb, quoted)) from error
+    if mistakes:
+        raise UserError("\n".join(dict.fromkeys(map(str, mistakes)))) from mistakes[0]
+
+
+def quote_path(argument: str, sweeping: bool) -> str:
+    """Quotes a path for Hydra, whose grammar refuses spaces, brackets and accents."""
+    key, _, value = argument.partition("=")
+    if key.lstrip("+") not in _PATH_KEYS or value.lower() in ("", "null", "true", "false"):
+        return argument
+    if value[0] == value[-1] and value[0] in "'\"":
+        return argument
+    if sweeping and key != "run_dir" and not Path(value).exists():
+        parts = [quote_path(f"{key}={part}", False).partition("=")[2] for part in value.split(",")]
+        return f"{key}={','.join(parts)}"
+    return f"{key}={_quoted(value)}"
+
+
+@contextmanager
+def _command_line(argv: list[str]) -> Iterator[None]:
+    previous, sys.argv = sys.argv, argv
+    try:
+        yield
+    finally:
+        sys.argv = previous
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _after_first_override(arguments: Sequence[str]) -> int:
+    """Hydra's parser wants the overrides in one run, without a flag between them."""
+    places = (
+        i + 1 for i, argument in enumerate(arguments) if "=" in argument and argument[0] != "-"
+    )
+    return next(places, len(arguments))
+
+
+def _job(config: DictConfig) -> Job:
+    settings = HydraConfig.get()
+    values: Any = OmegaConf.to_container(config, resolve=True)
+    if settings.mode == RunMode.MULTIRUN:
+        values["run_dir"] = settings.runtime.output_dir
+    overrides = {}
+    for override in settings.overrides.task:
+        key = override.partition("=")[0].lstrip("+~")
+        value = values
+        for name in re.split(r"[./]", key):
+            value = value.get(name) if isinstance(value, dict) else None
+        overrides[key] = value
+    return Job(values, overrides)
+
+
+def _explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    if isinstance(error, OverrideParseException):
+        return (
+            f"{error.override} cannot be read. Write key=value, and quote a value with special "
+            "characters twice: key=\"'a b'\"."
+        )
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, option = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={option} does not exist. Choose from: {', '.join(error.options)}."
+    if unknown := re.match(r"Could not override '([^']+)'", first_line):
+        close = difflib.get_close_matches(unknown[1], _known_keys(verb, arguments), n=1)
+        hint = f"Did you mean {close[0]}? " if close else ""
+        if unknown[1].startswith("trainer."):
+            hint += f"Another argument of Lightning's Trainer needs a plus: +{unknown[1]}=VALUE. "
+        return f"There is no key {unknown[1]}. {hint}--help lists the keys."
+    if first_line.startswith("Ambiguous value"):
+        return f"{first_line}. Add -m to sweep over the values, or put a list in [brackets]."
+    return f"{first_line} (--help lists the keys.)"
+
+
+def _known_keys(verb: str, arguments: Sequence[str]) -> list[str]:
+    """The keys of the config with the groups that the user chose."""
+    groups = [a for a in arguments if re.fullmatch(r"(model(/\w+)?|data|optim|experiment)=\w+", a)]
+    with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
+        try:
+            config = hydra.compose(verb, groups)
+        except HydraException:
+            config = hydra.compose(verb)
+    return list(_dotted_keys(OmegaConf.to_container(config)))
+
+
+def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(node, Mapping):
+        for key, value in node.items():
+            yield prefix + key
+            yield from _dotted_keys(value, f"{prefix}{key}.")

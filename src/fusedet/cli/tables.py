@@ -1,0 +1,34 @@
+"""Printing metrics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import rich
+from rich.table import Table
+from rich.text import Text
+
+from fusedet.cli.console import say
+
+_TITLES = {"map": "mAP", "map50": "mAP50", "voc07": "VOC07 AP"}
+
+
+def print_per_class(metrics: Mapping[str, Any]) -> None:
+    figures = [key for key in _TITLES if key in metrics]
+    table = Table("Class", box=None, pad_edge=False)
+    for title in ("Objects", *(_TITLES[key] for key in figures)):
+        table.add_column(title, justify="right")
+    for name, row in metrics["per_class"].items():
+        table.add_row(Text(name), str(row["objects"]), *(_figure(row[key]) for key in figures))
+    objects = sum(row["objects"] for row in metrics["per_class"].values())
+    table.add_row("all", str(objects), *(_figure(metrics[key]) for key in figures), style="bold")
+    rich.get_console().print(table)
+
+
+def print_coco_figures(figures: Mapping[str, float | None]) -> None:
+    entries = [f"{name:6}{_figure(value):>5}" for name, value in figures.items()]
+    for start in range(0, len(entries), 3):
+        say("    ".join(entries[start : start + 3]))
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

@@ -1,0 +1,87 @@
+"""Drawing an image's crop, zoom, flip and colour. `render` applies them to a whole batch."""
+
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fusedet.settings import Fraction, Settings
+
+Array = NDArray[Any]
+
+_CROP_TRIALS = 50
+# SSD picks one of these for each image. None leaves it whole, and 0 takes any crop.
+_CROP_MIN_IOUS = (None, 0.0, 0.1, 0.3, 0.5, 0.7, 0.9)
+_RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+_YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
+
+UNCHANGED_COLOUR = np.eye(3, 4)
+
+
+class Augmentation(Settings):
+    """SSD's augmentation. `crop`, `zoom_out` and `flip` are probabilities."""
+
+    crop: Fraction = 1.0
+    min_crop_side: Annotated[float, Field(gt=0, le=1)] = 0.3
+    zoom_out: Fraction = 0.2
+    max_zoom_out: Annotated[float, Field(ge=1, le=16)] = 2.0
+    flip: Fraction = 0.5
+    brightness: Fraction = 0.125
+    contrast: Fraction = 0.5
+    saturation: Fraction = 0.5
+    hue: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+
+    def draw_window(self, rng: np.random.Generator, boxes: Array) -> Array:
+        """The part of the image to show, as corners. It and `boxes` are in fractions of the image.
+
+        Zooming out makes it reach beyond the image.
+        """
+        window = np.array([0.0, 0.0, 1.0, 1.0])
+        if rng.random() < self.zoom_out:
+            side = rng.uniform(1, self.max_zoom_out)
+            corner = rng.uniform(1 - side, 0, 2)
+            window = np.concatenate((corner, corner + side))
+        min_iou = _CROP_MIN_IOUS[rng.integers(len(_CROP_MIN_IOUS))]
+        if rng.random() < self.crop and min_iou is not None:
+            return self._crop(rng, window, boxes, min_iou)
+        return window
+
+    def draw_colour(self, rng: np.random.Generator) -> Array:
+        """An affine map [3, 4] of RGB values from 0 to 1."""
+        brightness, contrast, saturation = (
+            1 + rng.uniform(-spread, spread)
+            for spread in (self.brightness, self.contrast, self.saturation)
+        )
+        angle = 2 * math.pi * rng.uniform(-self.hue, self.hue)
+        cos, sin = saturation * math.cos(angle), saturation * math.sin(angle)
+        chroma = _YIQ_TO_RGB @ np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]) @ _RGB_TO_YIQ
+        # Contrast pivots on mid-grey, so that the map does not depend on the pixels.
+        return brightness * np.hstack((contrast * chroma, np.full((3, 1), (1 - contrast) / 2)))
+
+    def _crop(self, rng: np.random.Generator, window: Array, boxes: Array, min_iou: float) -> Array:
+        """A part of `window` that holds a box's centre and overlaps that box enough."""
+        shares = rng.uniform(self.min_crop_side, 1, (_CROP_TRIALS, 2))
+        extent = window[2:] - window[:2]
+        corners = window[:2] + rng.random((_CROP_TRIALS, 2)) * (1 - shares) * extent
+        crops = np.hstack((corners, corners + shares * extent))
+        fits = shares.max(axis=1) <= 2 * shares.min(axis=1)
+        if len(boxes):
+            trials = crops[:, None]
+            sides = np.minimum(trials[..., 2:], boxes[:, 2:]) - np.maximum(
+                trials[..., :2], boxes[:, :2]
+            )
+            shared = sides.clip(min=0).prod(axis=2)
+            overlap = shared / (_area(trials) + _area(boxes) - shared)
+            fits &= (centres_inside(boxes, trials) & (overlap >= min_iou)).any(axis=1)
+        return crops[fits.argmax()] if fits.any() else window
+
+
+def centres_inside(boxes: Array, window: Array) -> Array:
+    centres = (boxes[..., :2] + boxes[..., 2:]) / 2
+    return ((centres > window[..., :2]) & (centres < window[..., 2:])).all(axis=-1)
+
+
+def _area(boxes: Array) -> Array:
+    return (boxes[..., 2:] - boxes[..., :2]).prod(axis=-1)

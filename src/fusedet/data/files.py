@@ -1,0 +1,131 @@
+"""Finding files in a data folder, and what their paths say."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PurePosixPath
+
+from charset_normalizer import from_bytes
+
+from fusedet.errors import UserError
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
+
+
+def read_text(path: Path) -> str:
+    try:
+        text = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=2).best()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Check the file.") from error
+    if text is None:
+        raise UserError(f"{path} is not text. Save it as UTF-8.")
+    return str(text)
+
+
+def split_named(*names: str) -> str | None:
+    """The split that the first telling name stands for, as in `valid` or `instances_train2017`."""
+    for name in names:
+        words = re.findall(r"[a-z]+", name.lower())
+        splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+        if len(splits) == 1:
+            return splits.pop()
+    return None
+
+
+def written_path(text: str) -> PurePosixPath:
+    """A path from inside a label file, which may have been written on any system."""
+    return PurePosixPath(text.strip().replace("\\", "/"))
+
+
+def shared_tail(a: Path | PurePosixPath, b: Path | PurePosixPath) -> int:
+    """How many names two paths share at their ends."""
+    return _shared_start(a.parts[::-1], b.parts[::-1])
+
+
+def _shared_start(a: Sequence[str], b: Sequence[str]) -> int:
+    differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
+
+
+class FileIndex:
+    """Every file below a folder, hidden ones aside."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._by_suffix: dict[str, list[Path]] = defaultdict(list)
+        for path in _walk(root, ancestors=frozenset()):
+            self._by_suffix[path.suffix.lower()].append(path)
+        self.images = self.with_suffix(*IMAGE_SUFFIXES)
+        self._images_by_stem: dict[str, list[Path]] = defaultdict(list)
+        for image in self.images:
+            self._images_by_stem[image.stem.lower()].append(image)
+
+    def with_suffix(self, *suffixes: str) -> list[Path]:
+        return sorted(path for suffix in suffixes for path in self._by_suffix.get(suffix, []))
+
+    def split_of(self, path: Path) -> str | None:
+        """The split that a file's folders name."""
+        return split_named(*reversed(path.parent.relative_to(self.root).parts))
+
+    def image_beside(self, label: Path) -> Path | None:
+        """The image that a label file is named after."""
+        return self.find_image(f"{label.stem}.jpg", label, self.split_of(label), exact=False)
+
+    def find_image(
+        self, written: str, label: Path, split: str | None, exact: bool = True
+    ) -> Path | None:
+        """The image that a label file means.
+
+        Written paths are often dead, so only the name has to match. Among images of one name the
+        written folders decide, then the split, then the folders shared with the label file.
+        """
+        wanted = written_path(written)
+        # An image in another split's folder is a namesake, unless it is the only one and named.
+        candidates = self._images_by_stem.get(wanted.stem.lower(), [])
+        if split and not exact:
+            candidates = [c for c in candidates if self.split_of(c) in (split, None)]
+        if len(candidates) <= 1:
+            return next(iter(candidates), None)
+
+        def closeness(image: Path) -> tuple[int, ...]:
+            return (
+                shared_tail(image.parent, wanted.parent),
+                self.split_of(image) == split,
+                _shared_start(image.parent.parts, label.parent.parts),
+                shared_tail(image.parent, label.parent),
+                exact and image.name == wanted.name,
+                image.stem == wanted.stem,
+                "images" in image.parent.name.lower(),
+            )
+
+        best, second = sorted(candidates, key=closeness, reverse=True)[:2]
+        if closeness(best) == closeness(second):
+            raise UserError(
+                f"{label} could describe {best} or {second}. Rename or remove one of the two."
+            )
+        return best
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterable[Path]:
+    real = folder.resolve()
+    if real in ancestors:  # a loop of links
+        return
+    try:
+        entries = list(os.scandir(folder))
+    except OSError as error:
+        raise UserError(f"{folder} cannot be listed: {error.strerror}. Check it.") from error
+    for entry in entries:
+        if entry.name.startswith(".") or entry.name == "__MACOSX":
+            continue
+        if entry.is_dir():
+            yield from _walk(Path(entry.path), ancestors | {real})
+        else:
+            yield Path(entry.path)

@@ -1,0 +1,149 @@
+"""COCO JSON."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from fusedet.data.files import FileIndex, read_text, split_named
+from fusedet.data.formats.raw import RawBox, RawData, RawImage, flag, labelled_size, number
+from fusedet.errors import UserError
+
+Id = int | str
+_TELLING_NAME = re.compile(r"coco|instances|annotations", re.IGNORECASE)
+
+
+def read(files: FileIndex) -> RawData | None:
+    found = [path for path in files.with_suffix(".json") if _looks_like_labels(path)]
+    # COCO's own folder also has files of captions and keypoints for the same images.
+    found = [path for path in found if not path.name.startswith(("captions_", "person_keypoints_"))]
+    splits = {path: split_named(path.stem) or files.split_of(path) for path in found}
+    data = RawData("COCO")
+    parents: set[str] = set()
+    for path, split in splits.items():
+        if split is None and "train" in splits.values():
+            data.notes.append(f"{path} names no split, so it is left out.")
+            continue
+        document = load_json(path)
+        if not (isinstance(document, dict) and {"images", "annotations"} & document.keys()):
+            continue
+
+        def find_image(name: str, path: Path = path, split: str | None = split) -> Path | None:
+            return files.find_image(name, path, split)
+
+        add_document(data, path, document, split, find_image)
+        parents |= {
+            str(category.get("supercategory"))
+            for category in document["categories"]
+            if category.get("supercategory") != category["name"]
+        }
+    if not (data.images or data.missing_images):
+        return None
+    # Roboflow lists a parent of all classes as a class of its own.
+    parents -= {box.name for image in data.images for box in image.boxes}
+    data.classes = [name for name in data.classes if name not in parents]
+    for image in data.images:
+        image.split = image.split or files.split_of(image.path)
+    return data
+
+
+def load_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
+            "Correct the file or export it again."
+        ) from error
+
+
+def add_document(
+    data: RawData,
+    path: Path,
+    document: Any,
+    split: str | None,
+    find_image: Callable[[str], Path | None],
+) -> None:
+    """Adds one file's classes, images and boxes to `data`."""
+    names: dict[Id, str] = {}
+    for place, category in entries(path, document, "categories", ("id", "name")):
+        names[_new_id(category, names, f"{path}, {place}")] = str(category["name"]).strip()
+    ids = {name: key for key, name in names.items() if isinstance(key, int)}
+    data.category_ids[split or "all"] = ids
+    in_order = sorted(names.values(), key=lambda name: ids.get(name, 0))
+    data.classes = list(dict.fromkeys(data.classes + in_order))
+
+    boxes: dict[Id, list[RawBox]] = {}
+    for place, entry in entries(path, document, "images", ("id", "file_name")):
+        image_id = _new_id(entry, boxes, f"{path}, {place}")
+        boxes[image_id] = []
+        image = find_image(str(entry["file_name"]))
+        if image is None:
+            data.missing_images.append(f"{path}, {place}: no image {entry['file_name']}")
+            continue
+        size = labelled_size(entry.get("height"), entry.get("width"), f"{path}, {place}")
+        data.images.append(RawImage(image, path, split, boxes[image_id], size, image_id=image_id))
+
+    for place, entry in entries(path, document, "annotations", ("image_id", "category_id", "bbox")):
+        where = f"{path}, {place}"
+        image_id, category_id = as_id(entry["image_id"]), as_id(entry["category_id"])
+        if category_id not in names:
+            raise UserError(
+                f"{where}: category_id {category_id} is not among the file's categories. "
+                "Add the category or correct the id."
+            )
+        if image_id not in boxes:
+            raise UserError(
+                f"{where}: image_id {image_id} is not among the file's images. "
+                "Add the image or remove the annotation."
+            )
+        area = number(entry.get("area") or 0, f"{where}, area") or None
+        crowd = flag(entry.get("iscrowd"), f"{where}, iscrowd")
+        boxes[image_id].append(
+            RawBox(place, names[category_id], bbox_corners(entry["bbox"], where), area, crowd)
+        )
+
+
+def entries(
+    path: Path, document: Any, section: str, keys: tuple[str, ...]
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The objects in a section of the file, each with its place."""
+    items = document.get(section) if isinstance(document, dict) else None
+    if not isinstance(items, list):
+        raise UserError(f'{path} has no list "{section}". Export the labels as COCO JSON again.')
+    for index, item in enumerate(items):
+        for key in keys:
+            if not isinstance(item, dict) or item.get(key) is None:
+                raise UserError(f'{path}, {section}[{index}]: "{key}" is missing. Add it.')
+        yield f"{section}[{index}]", item
+
+
+def bbox_corners(bbox: object, place: str) -> tuple[float, float, float, float]:
+    if not isinstance(bbox, list) or len(bbox) != 4:
+        raise UserError(f"{place}: bbox must be [x, y, width, height], found {bbox!r}. Correct it.")
+    x, y, width, height = (number(value, f"{place}, bbox") for value in bbox)
+    return x, y, x + width, y + height
+
+
+def as_id(value: object) -> Id:
+    """One spelling for 7, 7.0 and "7"."""
+    if isinstance(value, int):
+        return value
+    text = str(value).strip()
+    return int(text.partition(".")[0]) if re.fullmatch(r"-?\d+(\.0*)?", text) else text
+
+
+def _new_id(entry: Mapping[str, Any], taken: Mapping[Id, object], place: str) -> Id:
+    key = as_id(entry["id"])
+    if key in taken:
+        raise UserError(f"{place}: the id {key} is used twice. Give each entry its own.")
+    return key
+
+
+def _looks_like_labels(path: Path) -> bool:
+    """Whether a file is meant as COCO labels, even if it is too damaged to parse."""
+    if _TELLING_NAME.search(path.name) or split_named(path.stem):
+        return True
+    text = read_text(path)
+    return '"images"' in text and ('"annotations"' in text or '"categories"' in text)

@@ -1,0 +1,79 @@
+"""Decoding images: upright, RGB, and no larger than is of use."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps
+
+from fusedet.detection.structures import Size
+from fusedet.errors import UserError
+
+_SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+# Twice the network's size leaves detail for crops. Images slightly above that are left alone.
+_KEPT_DETAIL, _SHRINK_ABOVE = 2, 2.5
+
+
+class ImageInfo(NamedTuple):
+    """An image's upright size, and the EXIF orientation that gets it there."""
+
+    height: int
+    width: int
+    orientation: int = 1
+
+    @property
+    def sideways(self) -> bool:
+        return self.orientation in _SIDEWAYS_ORIENTATIONS
+
+
+def inspect_image(path: Path) -> ImageInfo:
+    """Reads the size, and proves that the whole file decodes."""
+    try:
+        with Image.open(path) as image:
+            info = _info(image)
+            image.draft(None, (1, 1))
+            image.load()
+            return info
+    except _DECODING_ERRORS as error:
+        raise _undecodable(path, error) from error
+
+
+def decode_image(path: Path, network_size: Size | None = None) -> NDArray[Any]:
+    """The pixels [H, W, 3]. Given `network_size`, each side is shrunk to about twice that."""
+    try:
+        with Image.open(path) as file:
+            info = _info(file)
+            size = (info.width, info.height)
+            if network_size is not None:
+                size = (_bounded(size[0], network_size[1]), _bounded(size[1], network_size[0]))
+            file.draft(None, size[::-1] if info.sideways else size)
+            ImageOps.exif_transpose(file, in_place=True)
+            return np.asarray(_as_rgb(file).resize(size, Image.Resampling.BILINEAR))
+    except _DECODING_ERRORS as error:
+        raise _undecodable(path, error) from error
+
+
+def _info(image: Image.Image) -> ImageInfo:
+    if image.format == "TIFF":
+        image.load()  # Pillow turns these upright as it loads them.
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    width, height = image.size[::-1] if orientation in _SIDEWAYS_ORIENTATIONS else image.size
+    return ImageInfo(height, width, orientation)
+
+
+def _bounded(side: int, network_side: int) -> int:
+    return _KEPT_DETAIL * network_side if side > _SHRINK_ABOVE * network_side else side
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16 bits, which convert() would clip at 255
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    return image.convert("RGB")
+
+
+def _undecodable(path: Path, error: Exception) -> UserError:
+    return UserError(f"{path} cannot be decoded ({error}). Replace or remove it.")

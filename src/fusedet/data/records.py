@@ -1,0 +1,34 @@
+"""A data set, whichever format it came from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fusedet.detection import Truth
+
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One image. Its size and boxes are those of the upright picture."""
+
+    path: Path
+    height: int
+    width: int
+    truth: Truth
+    image_id: int | str | None = None
+    """The data set's own id, if it has ids."""
+
+
+@dataclass
+class DetectionData:
+    format: str
+    classes: list[str]
+    """The names. A label is an index into them, in every split."""
+    splits: dict[str, list[Record]]
+    category_ids: dict[str, dict[str, int]] = field(default_factory=dict)
+    """Per split, the data set's own id for each name, if it has ids."""
+    notes: list[str] = field(default_factory=list)
+    """What was decided for the user."""
+    problems: list[str] = field(default_factory=list)
+    """What was skipped or mended, each with its place."""

@@ -1,0 +1,81 @@
+"""COCO's results format: detections in original pixels, under the data set's own ids."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusedet.data.checks import truth_of
+from fusedet.data.formats import coco
+from fusedet.data.formats.raw import RawData, number
+from fusedet.data.records import DetectionData
+from fusedet.detection import Detections, Truth
+from fusedet.detection.coco_metric import to_xywh
+from fusedet.errors import UserError
+
+
+def to_results(
+    data: DetectionData, split: str, found: Mapping[int, Detections]
+) -> list[dict[str, Any]]:
+    """The results for some of a split's records, by index. Missing ids are counted from 1."""
+    records = data.splits[split]
+    own_ids = {record.image_id for record in records}
+    has_image_ids = None not in own_ids and len(own_ids) == len(records)
+    category_ids: dict[str, int] = {}
+    for source in ("train", "all", split):  # A held-out val split has the ids of its origin.
+        category_ids = data.category_ids.get(source, category_ids)
+    category_ids = dict(category_ids)
+    for name in data.classes:
+        category_ids.setdefault(name, max(category_ids.values(), default=0) + 1)
+    return [
+        {
+            "image_id": records[index].image_id if has_image_ids else index + 1,
+            "file_name": records[index].path.name,
+            "category_id": category_ids[data.classes[label]],
+            "category_name": data.classes[label],
+            "bbox": [round(value, 3) for value in to_xywh(box)],
+            "score": round(score, 6),
+        }
+        for index, detections in sorted(found.items())
+        for box, score, label in zip(*(column.tolist() for column in detections), strict=True)
+    ]
+
+
+def read_results(
+    results: Path, annotations: Path
+) -> tuple[list[Truth], list[Detections], list[str]]:
+    """The truths, the detections and the classes of two COCO files. No image is needed."""
+    raw = RawData("COCO")
+    coco.add_document(raw, annotations, coco.load_json(annotations), None, Path)
+    if not raw.images:
+        raise UserError(f"{annotations} lists no images. Give the labels that were predicted for.")
+    labels = {name: label for label, name in enumerate(raw.classes)}
+    by_category: dict[Any, int] = {
+        key: labels[name] for name, key in raw.category_ids["all"].items()
+    }
+    # In the order of their ids, which is how COCO's tools break ties between scores.
+    images = sorted(raw.images, key=lambda i: (isinstance(i.image_id, str), i.image_id))
+    rows: dict[Any, list[list[float]]] = {image.image_id: [] for image in images}
+    content = coco.load_json(results)
+    if not isinstance(content, list):
+        raise UserError(f"{results} must be a list of detections, as in predictions.json.")
+    keys = ("image_id", "category_id", "bbox", "score")
+    for place, entry in coco.entries(results, {"results": content}, "results", keys):
+        place = f"{results}, {place}"
+        image_id, category_id = coco.as_id(entry["image_id"]), coco.as_id(entry["category_id"])
+        for key, value, known in (
+            ("image_id", image_id, rows),
+            ("category_id", category_id, by_category),
+        ):
+            if value not in known:
+                raise UserError(
+                    f"{place}: {key} {value} is not in {annotations}. "
+                    "Check that the two files belong together."
+                )
+        corners = coco.bbox_corners(entry["bbox"], place)
+        score = number(entry["score"], f"{place}, score")
+        rows[image_id].append([*corners, score, by_category[category_id]])
+    tables = [torch.tensor(table, dtype=torch.float64).reshape(-1, 6) for table in rows.values()]
+    detections = [Detections(table[:, :4], table[:, 4], table[:, 5].long()) for table in tables]
+    return [truth_of(image.boxes, labels) for image in images], detections, raw.classes

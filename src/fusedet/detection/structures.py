@@ -1,0 +1,54 @@
+"""What the parts of a detector hand each other. Boxes are (x0, y0, x1, y1) in pixels."""
+
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+Size = tuple[int, int]
+"""(height, width)"""
+
+PADDING_LABEL = -1
+
+
+class FeatureMap(NamedTuple):
+    """The shape of a map at the size that the model is built for."""
+
+    channels: int
+    height: int
+    width: int
+    stride: int | None
+    """The pixels from cell to cell. None spreads the cells evenly over the image."""
+
+
+class Targets(NamedTuple):
+    """A batch's objects, padded to one length with `PADDING_LABEL`."""
+
+    boxes: Tensor  # [N, M, 4]
+    labels: Tensor  # [N, M]
+
+
+class Predictions(NamedTuple):
+    """A detector's raw output for A anchors."""
+
+    offsets: Tensor  # [N, A, 4]
+    logits: Tensor  # [N, A, K]
+    anchors: Tensor  # [A, 4]: centre x, centre y, width, height
+
+
+class Detections(NamedTuple):
+    """The objects found in one image, best first."""
+
+    boxes: Tensor  # [D, 4]
+    scores: Tensor  # [D]
+    labels: Tensor  # [D]
+
+
+class Truth(NamedTuple):
+    """The labelled objects of one image."""
+
+    boxes: NDArray[Any]  # [M, 4]
+    labels: NDArray[Any]  # [M]
+    areas: NDArray[Any]  # [M]: of the mask where there is one, as COCO's size ranges want
+    crowd: NDArray[Any]  # [M]
+    difficult: NDArray[Any]  # [M]

@@ -1,0 +1,62 @@
+"""The single-shot detector."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from fusedet.detection import Detections, Loss, Postprocess, Predictions, boxes
+from fusedet.detection.anchors import Shapes, tile_anchors
+from fusedet.detection.structures import Size
+from fusedet.models.backbone import Backbone
+from fusedet.models.heads import BOX_OFFSETS, Head
+from fusedet.models.necks import Neck
+
+
+class Detector(nn.Module):
+    """A backbone, a neck and a head over normalised images [N, 3, H, W]."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        neck: Neck,
+        head: Head,
+        loss: Loss,
+        anchor_shapes: Sequence[Shapes],
+        postprocess: Postprocess,
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.neck = neck
+        self.head = head
+        self.loss = loss
+        self.anchor_shapes = anchor_shapes
+        self.postprocess = postprocess
+        # Not buffers: those would follow .half() and enter checkpoints.
+        self._anchors: dict[tuple[Size, torch.device], Tensor] = {}
+
+    def forward(self, images: Tensor) -> Predictions:
+        maps = self.head(self.neck(self.backbone(images)))
+        per_level = [
+            x.permute(0, 2, 3, 1).unflatten(3, (len(cell), -1)).flatten(1, 3)
+            for x, cell in zip(maps, self.anchor_shapes, strict=True)
+        ]
+        outputs = torch.cat(per_level, dim=1)
+        anchors = self._anchors_for(images, maps)
+        return Predictions(outputs[..., :BOX_OFFSETS], outputs[..., BOX_OFFSETS:], anchors)
+
+    def decode(self, predictions: Predictions, image_size: Size) -> list[Detections]:
+        """Each image's detections, in the pixels of the network's input."""
+        corners = boxes.decode(predictions.offsets, predictions.anchors)
+        return self.postprocess(corners, self.loss.scores(predictions.logits), image_size)
+
+    def _anchors_for(self, images: Tensor, maps: Sequence[Tensor]) -> Tensor:
+        size = (images.shape[2], images.shape[3])
+        if (size, images.device) not in self._anchors:
+            map_sizes = [(x.shape[2], x.shape[3]) for x in maps]
+            strides = [level.stride for level in self.neck.levels]
+            # They may be made during validation and then used in training.
+            with torch.inference_mode(False):
+                anchors = tile_anchors(self.anchor_shapes, map_sizes, strides, size)
+                self._anchors[size, images.device] = anchors.to(images.device)
+        return self._anchors[size, images.device]

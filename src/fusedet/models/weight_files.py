@@ -1,0 +1,59 @@
+"""Reading tensors from a file or from the Hugging Face hub, without unpickling code."""
+
+import logging
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors.torch
+import torch
+
+from fusedet.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_FILE = "model.safetensors"
+_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
+
+
+def read_tensor_file(path: Path) -> Any:
+    """The content of a safetensors or `torch.save` file, on the CPU."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file. Check the path.")
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{path} is damaged, or holds more than tensors and plain values, and fusedet does "
+            "not unpickle objects. Use a checkpoint of fusedet's or a saved state_dict."
+        ) from error
+    except PermissionError as error:
+        raise UserError(f"{path} may not be read. Check its permissions.") from error
+    except Exception as error:  # A damaged archive fails in many ways.
+        raise UserError(
+            f"{path} cannot be read as a checkpoint. If it is cut short, copy it again."
+        ) from error
+
+
+def locate_weights(source: str) -> Path:
+    """The file that a path or a hub name such as `timm/resnet18.a1_in1k` stands for."""
+    path = Path(source).expanduser()
+    if path.exists() or path.suffix in _FILE_SUFFIXES or not _HUB_NAME.fullmatch(source):
+        return path
+    if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, _HUB_FILE), str):
+        return Path(cached)
+    log.info("Downloading %s from the Hugging Face hub.", source)
+    try:
+        return Path(huggingface_hub.hf_hub_download(source, _HUB_FILE))
+    except Exception as error:  # The hub passes on the errors of whichever HTTP client it uses.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise UserError(
+            f"{source} is not a file, and could not be downloaded from the Hugging Face hub: "
+            f"{cause}\nCheck the name and the network, or fetch its {_HUB_FILE} elsewhere and pass "
+            "model.pretrained=FILE, or start from random weights with model.pretrained=false."
+        ) from error

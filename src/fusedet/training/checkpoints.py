@@ -1,0 +1,120 @@
+"""Writing and reading checkpoints. docs/architecture.md describes the format."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor, nn
+
+from fusedet.errors import UserError
+from fusedet.models.weight_files import read_tensor_file
+from fusedet.training.run_folder import replaced_atomically, write_json
+from fusedet.training.task import Task
+
+FORMAT_VERSION = 1
+_SECTION = "fusedet"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a checkpoint says of its run."""
+
+    path: Path
+    config: dict[str, Any]
+    classes: list[str]
+    metrics: dict[str, Any]
+    finished_epochs: int
+    weights: dict[str, Tensor]
+
+    def load_into(self, model: nn.Module) -> None:
+        try:
+            model.load_state_dict(self.weights)
+        except RuntimeError as error:
+            raise UserError(
+                f"{self.path}: its weights do not fit the model that it describes. "
+                f"Use an unedited checkpoint. {str(error).splitlines()[1].strip()[:200]}"
+            ) from error
+
+
+def checkpoint_path(run_dir: Path, name: str) -> Path:
+    return run_dir / "checkpoints" / f"{name}.ckpt"
+
+
+def read_checkpoint(path: Path) -> Stored:
+    """Reads a checkpoint, or a run folder's best one."""
+    if checkpoint_path(path, "best").is_file():
+        path = checkpoint_path(path, "best")
+    content = read_tensor_file(path)
+    try:
+        section = content[_SECTION]
+        if section["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {section['format_version']}, but this fusedet reads "
+                f"up to {FORMAT_VERSION}. Upgrade fusedet."
+            )
+        weights = {k.removeprefix("model."): v for k, v in content["state_dict"].items()}
+        keys = ("config", "classes", "metrics", "finished_epochs")
+        return Stored(path, **{key: section[key] for key in keys}, weights=weights)
+    except (KeyError, TypeError, IndexError) as error:
+        raise UserError(
+            f"{path} is not a fusedet checkpoint. Use a run's checkpoints/best.ckpt."
+        ) from error
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own goes through the temporary folder, which may be on another file system."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        with replaced_atomically(Path(path)) as file:
+            torch.save(checkpoint, file)
+
+    def load_checkpoint(
+        self, path: Any, map_location: Callable[..., Any] | None = None, weights_only: Any = None
+    ) -> dict[str, Any]:
+        content: dict[str, Any] = read_tensor_file(Path(path))
+        return content
+
+
+class Checkpoints(Checkpoint):
+    """Writes last.ckpt after every epoch, and best.ckpt with metrics.json after a better score."""
+
+    def __init__(self, run_dir: Path, config: dict[str, Any], ops_path: str) -> None:
+        self.run_dir = run_dir
+        self.config = config
+        self.ops_path = ops_path
+        best = checkpoint_path(run_dir, "best")
+        self.best: dict[str, Any] = read_checkpoint(best).metrics if best.is_file() else {}
+        self._epoch = 0
+
+    def on_train_epoch_start(self, trainer: lightning.Trainer, task: Any) -> None:
+        self._epoch = trainer.current_epoch + 1
+
+    def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
+        key = task.score_key
+        if not self.best or task.metrics[key] >= self.best[key]:
+            self.best = self._save(trainer, task, "best")
+            if trainer.is_global_zero:
+                write_json(self.run_dir / "metrics.json", self.best)
+
+    def on_train_epoch_end(self, trainer: lightning.Trainer, task: Any) -> None:
+        self._save(trainer, task, "last")
+
+    def _save(self, trainer: lightning.Trainer, task: Task, name: str) -> dict[str, Any]:
+        task.mean_loss()  # A run that has diverged stops here, and its good checkpoints stay.
+        metrics = task.metrics | {"ops": self.ops_path, "split": "val", "epoch": self._epoch}
+        task.checkpoint_entries[_SECTION] = {
+            "format_version": FORMAT_VERSION,
+            "config": self.config,
+            "classes": task.classes,
+            "metrics": metrics if task.validated_step == task.global_step else {},
+            "finished_epochs": self._epoch,
+        }
+        trainer.save_checkpoint(checkpoint_path(self.run_dir, name), weights_only=name == "best")
+        return metrics

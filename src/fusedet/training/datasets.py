@@ -1,0 +1,104 @@
+"""The data that a config names, and its loaders."""
+
+import logging
+import math
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import lightning
+from torch.utils.data import DataLoader
+
+from fusedet.data import DetectionData, Record, official, read_folder
+from fusedet.data.batches import EpochSampler, Samples, collate
+from fusedet.data.folder import hold_out_validation
+from fusedet.data.records import SPLITS
+from fusedet.errors import UserError
+from fusedet.training.config import DataConfig
+
+log = logging.getLogger(__name__)
+
+_PROBLEMS_SHOWN = 5
+_MAX_AUTO_WORKERS = 16
+
+
+def load_data(config: DataConfig, splits: Collection[str]) -> DetectionData:
+    """Reads and checks the data, makes sure that it has `splits`, and logs what was found."""
+    root = config.root or config.shapes.folder()
+    if config.kind == "coco":
+        data = official.read_coco(root, splits)
+    elif config.kind == "voc":
+        data = official.read_voc(root, splits)
+    else:
+        data = read_folder(root, config.format)
+        hold_out_validation(data, config.val_fraction)
+    counts = ", ".join(f"{len(data.splits[s])} {s}" for s in SPLITS if s in data.splits)
+    for split in splits:
+        if split not in data.splits:
+            raise UserError(
+                f"{root} has no {split} split (its images: {counts}). "
+                f"Put labelled images in a folder named {split}."
+            )
+    name = "shapes" if config.kind == "shapes" else root
+    log.info("Data: %s (%s), %d classes; images: %s.", name, data.format, len(data.classes), counts)
+    for note in data.notes:
+        log.info("  %s", note)
+    for index, problem in enumerate(data.problems):
+        log.log(logging.WARNING if index < _PROBLEMS_SHOWN else logging.DEBUG, "  %s", problem)
+    if len(data.problems) > _PROBLEMS_SHOWN:
+        log.warning("  The run's log.txt lists all %d problems.", len(data.problems))
+    return data
+
+
+class Loaders(lightning.LightningDataModule):
+    def __init__(
+        self, config: DataConfig, train: Sequence[Record], val: Sequence[Record], seed: int = 0
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.seed = seed
+        self.train_samples = Samples(train, config.framing, config.augment, seed)
+        self.val_samples = Samples(val, config.framing)
+
+    def train_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.train_samples, shuffle=True)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        return self._loader(self.val_samples, shuffle=False)
+
+    def check_limit(self, name: str, trainer: lightning.Trainer, samples: Samples) -> None:
+        """Refuses a `limit_*_batches` share that is less than one batch."""
+        limit = getattr(trainer, name)
+        batches = math.ceil(len(samples) / trainer.world_size / self.config.batch_size)
+        if isinstance(limit, float) and 0 < limit * batches < 1:
+            raise UserError(
+                f"trainer.{name}={limit} leaves none of the {batches} batches. "
+                "Raise it, or give a number of batches."
+            )
+
+    def _loader(self, samples: Samples, shuffle: bool) -> DataLoader[Any]:
+        assert self.trainer is not None
+        trainer = self.trainer
+        device = trainer.strategy.root_device.type
+        workers = self.config.workers
+        if workers is None:
+            # On the CPU, workers would only take cores from the model.
+            spare_cores = 0 if device == "cpu" else _usable_cores() // trainer.num_devices - 1
+            workers = max(
+                0, min(spare_cores, _MAX_AUTO_WORKERS, len(samples) // self.config.batch_size)
+            )
+        return DataLoader(
+            samples,
+            self.config.batch_size,
+            sampler=EpochSampler(
+                samples, trainer.world_size, trainer.global_rank, shuffle, self.seed
+            ),
+            num_workers=workers,
+            collate_fn=collate,
+            pin_memory=device == "cuda",
+            persistent_workers=workers > 0,
+        )
+
+
+def _usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

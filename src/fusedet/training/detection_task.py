@@ -1,0 +1,89 @@
+"""Training and scoring a detector."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fusedet.data import DetectionData
+from fusedet.data.batches import Batch
+from fusedet.data.render import to_pictures
+from fusedet.detection import Detections
+from fusedet.detection.coco_metric import coco_metrics
+from fusedet.detection.structures import PADDING_LABEL
+from fusedet.models import Detector
+from fusedet.training import pictures
+from fusedet.training.config import DataConfig, OptimConfig
+from fusedet.training.task import PICTURED_IMAGES, Task
+
+_MIN_PICTURED_SCORE = 0.3
+
+
+class DetectionTask(Task):
+    """It is scored on `data`'s `split`, whose classes are matched with the model's by name."""
+
+    model: Detector
+    score_key = "map"
+    headline = {"map": "mAP", "map50": "mAP50"}  # noqa: RUF012
+
+    def __init__(
+        self,
+        model: Detector,
+        classes: Sequence[str],
+        data: DetectionData,
+        split: str,
+        data_config: DataConfig,
+        optim_config: OptimConfig | None = None,
+    ) -> None:
+        super().__init__(model, classes, data_config, optim_config)
+        self.data = data
+        self.records = data.splits[split]
+
+    def compute_losses(self, images: Tensor, batch: Batch) -> dict[str, Tensor]:
+        losses: dict[str, Tensor] = self.model.loss(self.model(images), batch.targets)
+        return losses
+
+    def infer(self, images: Tensor) -> list[Detections]:
+        found = self.model.decode(self.model(images), self.data_config.image_size)
+        return [Detections(*(column.cpu() for column in detections)) for detections in found]
+
+    def detections(self) -> dict[int, Detections]:
+        """The latest validation's detections, in original pixels and under the data's labels."""
+        labels = {name: label for label, name in enumerate(self.data.classes)}
+        relabel = torch.tensor([labels.get(name, PADDING_LABEL) for name in self.classes])
+        result = {}
+        for index, (boxes, scores, model_labels) in self.outputs.items():
+            record = self.records[index]
+            frame = self.data_config.framing.frame((record.height, record.width))
+            pixels = frame.from_network(boxes.numpy()) * ([record.width, record.height] * 2)
+            columns = (torch.from_numpy(pixels), scores, relabel[model_labels])
+            # A box on the letterbox's border has nothing left of it.
+            kept = (columns[2] != PADDING_LABEL) & (columns[0][:, 2:] > columns[0][:, :2]).all(1)
+            result[index] = Detections(*(column[kept] for column in columns))
+        return result
+
+    def compute_metrics(self, outputs: dict[int, Any]) -> dict[str, Any]:
+        truths = [self.records[index].truth for index in outputs]
+        return coco_metrics(truths, list(self.detections().values()), self.data.classes)
+
+    def draw_targets(self, batch: Batch) -> list[Image.Image]:
+        images = to_pictures(self.images_of(batch)[:PICTURED_IMAGES])
+        drawn = []
+        for image, boxes, labels in zip(images, *batch.targets, strict=False):
+            real = labels != PADDING_LABEL
+            drawn.append(pictures.with_boxes(image, boxes[real], labels[real], self.data.classes))
+        return drawn
+
+    def draw_predictions(self, batch: Batch) -> list[Image.Image]:
+        images = to_pictures(self.images_of(batch)[:PICTURED_IMAGES])
+        drawn = []
+        for image, truth, index in zip(
+            images, self.draw_targets(batch), batch.indices.tolist(), strict=False
+        ):
+            found = self.outputs[index]
+            boxes, scores, labels = (c[found.scores >= _MIN_PICTURED_SCORE] for c in found)
+            predicted = pictures.with_boxes(image, boxes, labels, self.classes, scores)
+            drawn += [pictures.titled(truth, "truth"), pictures.titled(predicted, "prediction")]
+        return drawn

@@ -1,0 +1,124 @@
+"""Scoring a checkpoint, or a file of detections."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusedet import ops
+from fusedet.data.results import read_results, to_results
+from fusedet.detection import Detections, Truth
+from fusedet.detection.coco_metric import coco_metrics
+from fusedet.detection.structures import Size
+from fusedet.detection.voc_metric import voc07_average_precision
+from fusedet.errors import UserError
+from fusedet.models import Detector, build_detector
+from fusedet.training.checkpoints import Stored, read_checkpoint
+from fusedet.training.config import DataConfig, EvalConfig, checked, with_overrides
+from fusedet.training.datasets import Loaders, load_data
+from fusedet.training.detection_task import DetectionTask
+from fusedet.training.fit import Outcome
+from fusedet.training.run_folder import RunLog, choose_run_dir, claim_run_dir, write_json
+from fusedet.training.trainer import make_trainer, prepare_operators, trainer_errors
+
+log = logging.getLogger(__name__)
+
+_CHANGEABLE = ("data.", "model.postprocess.")
+
+
+def evaluate(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Outcome:
+    """`values` has the keys of `EvalConfig`, and `overrides` dotted keys of the stored config."""
+    config = checked(EvalConfig, values)
+    for key in overrides:
+        if not key.startswith(_CHANGEABLE):
+            raise UserError(
+                f"{key} is fixed by the checkpoint. Only data.* and model.postprocess.* can change."
+            )
+    choose_run_dir(config.run_dir)
+    with RunLog() as run_log, ops.backend(config.ops):
+        if config.ckpt:
+            stored = read_checkpoint(Path(config.ckpt).expanduser())
+            return _score_checkpoint(config, stored, overrides, run_log)
+        files = (Path(name or "").expanduser() for name in (config.predictions, config.annotations))
+        truths, detections, classes = read_results(*files)
+        metrics = coco_metrics(truths, detections, classes) | {"ops": None}
+        if config.voc07:
+            _add_voc07(metrics, truths, detections)
+        run_dir = claim_run_dir(config.run_dir)
+        write_json(run_dir / "metrics.json", metrics)
+        return Outcome(run_dir, metrics, metrics["map"])
+
+
+def _score_checkpoint(
+    config: EvalConfig, stored: Stored, overrides: Mapping[str, Any], run_log: RunLog
+) -> Outcome:
+    values = with_overrides(stored.config, overrides)
+    data_config = checked(DataConfig, values["data"], "data")
+    trainer = make_trainer(config.trainer)
+    if trainer.limit_val_batches == 0:
+        raise UserError("trainer.limit_val_batches=0 scores nothing. Raise it.")
+    # The layers and the anchors' shapes are those of the size that it was trained at.
+    trained_size = checked(DataConfig, stored.config["data"], "data").image_size
+    model = build_detector(values["model"], len(stored.classes), trained_size)
+    stored.load_into(model)
+    _check_size(model, data_config.image_size, trained_size)
+    log.info(
+        "Model: %s from %s, at %dx%d px.",
+        values["model"]["name"],
+        stored.path,
+        *data_config.image_size,
+    )
+    data = load_data(data_config, [config.split])
+    _check_classes(stored, data.classes)
+    task = DetectionTask(model, stored.classes, data, config.split, data_config)
+    loaders = Loaders(data_config, [], task.records)
+    loaders.check_limit("limit_val_batches", trainer, loaders.val_samples)
+    ops_path = prepare_operators(trainer)
+
+    run_dir = claim_run_dir(config.run_dir)
+    run_log.write_to(run_dir)
+    with trainer_errors():
+        trainer.validate(task, loaders, verbose=False)
+    metrics = task.metrics | {"ops": ops_path, "split": config.split}
+    found = task.detections()
+    if config.voc07:
+        _add_voc07(metrics, [task.records[index].truth for index in found], list(found.values()))
+    if trainer.is_global_zero:
+        write_json(run_dir / "metrics.json", metrics)
+        write_json(run_dir / "predictions.json", to_results(data, config.split, found), indent=None)
+    return Outcome(run_dir, metrics, metrics[task.score_key])
+
+
+def _check_size(model: Detector, size: Size, trained_size: Size) -> None:
+    try:
+        with ops.backend("reference"), torch.no_grad():
+            model.eval()(torch.empty(0, 3, *size))
+    except RuntimeError as error:
+        raise UserError(
+            f"data.image_size={list(size)} is too small for the layers of a model that was "
+            f"trained at {list(trained_size)}. Raise it."
+        ) from error
+
+
+def _check_classes(stored: Stored, classes: Sequence[str]) -> None:
+    unknown = [name for name in classes if name not in stored.classes]
+    if len(unknown) == len(classes):
+        raise UserError(
+            f"The data's classes {unknown} are not those of {stored.path}, {stored.classes}. "
+            "Classes are matched by name: rename them, or use other data."
+        )
+    if unknown:
+        log.warning("  The model does not know the classes %s, so they score 0.", unknown)
+
+
+def _add_voc07(
+    metrics: dict[str, Any], truths: Sequence[Truth], detections: Sequence[Detections]
+) -> None:
+    rows = metrics["per_class"].values()
+    scores = voc07_average_precision(truths, detections, len(rows))
+    for row, score in zip(rows, scores, strict=True):
+        row["voc07"] = score
+    defined = [score for score in scores if score is not None]
+    metrics["voc07"] = sum(defined) / max(1, len(defined))

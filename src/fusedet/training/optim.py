@@ -1,0 +1,40 @@
+"""The optimiser and its learning rate."""
+
+import math
+
+import torch
+from torch import nn
+
+from fusedet.training.config import OptimConfig
+
+_SCALING_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
+# A short run should not spend itself warming up.
+_MAX_WARMUP_SHARE = 0.2
+
+
+def make_optimizer(model: nn.Module, config: OptimConfig, fused: bool) -> torch.optim.Optimizer:
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    vector_decay = config.weight_decay if config.decay_norms_and_biases else 0.0
+    groups = [
+        {"params": [p for p in trainable if p.dim() > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in trainable if p.dim() <= 1], "weight_decay": vector_decay},
+    ]
+    if config.name == "sgd":
+        return torch.optim.SGD(groups, config.lr, config.momentum, fused=fused or None)
+    return torch.optim.AdamW(groups, config.lr, (config.momentum, 0.999), fused=fused or None)
+
+
+def peak_rate(config: OptimConfig, images_per_step: int) -> float:
+    growth = images_per_step / config.reference_batch_size
+    return float(config.lr * growth ** _SCALING_POWERS[config.lr_scaling])
+
+
+def rate_factor(config: OptimConfig, step: int, total_steps: int) -> float:
+    """The share of the peak rate at `step`, counted from 0. It has no state to resume."""
+    warmup = max(1.0, min(config.warmup_steps, _MAX_WARMUP_SHARE * total_steps))
+    progress = step / total_steps
+    if config.schedule == "step":
+        decay = 0.1 ** sum(progress >= milestone for milestone in config.milestones)
+    else:
+        decay = (1 + math.cos(math.pi * progress)) / 2
+    return min(1.0, (step + 1) / warmup) * decay

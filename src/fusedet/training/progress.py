@@ -1,0 +1,79 @@
+"""The progress bar, and a line in the log for each epoch."""
+
+import logging
+import time
+from typing import Any
+
+import lightning
+import rich
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+log = logging.getLogger(__name__)
+
+
+class Reporter(lightning.Callback):
+    def __init__(self, show_bar: bool) -> None:
+        console = rich.get_console()
+        self._bar = Progress(
+            "{task.description}",
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            "{task.fields[note]}",
+            console=console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not (show_bar and console.is_terminal),
+        )
+        self._training = self._bar.add_task("", note="", visible=False)
+        self._validation = self._bar.add_task("Validating", note="", visible=False)
+        self._epoch_started = 0.0
+
+    def setup(self, trainer: lightning.Trainer, task: Any, stage: str) -> None:
+        self._bar.start()
+
+    def teardown(self, trainer: lightning.Trainer, task: Any, stage: str) -> None:
+        self._bar.update(self._training, visible=False)
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def on_exception(self, trainer: lightning.Trainer, task: Any, exception: BaseException) -> None:
+        self.teardown(trainer, task, "")
+
+    def on_train_start(self, trainer: lightning.Trainer, task: Any) -> None:
+        batches = trainer.num_training_batches
+        total = batches * (trainer.max_epochs or 1)
+        if trainer.max_steps > 0:
+            total = min(total, trainer.max_steps * trainer.accumulate_grad_batches)
+        done = int(batches * trainer.current_epoch)
+        self._bar.reset(self._training, total=total, completed=done, visible=True, note="")
+
+    def on_train_epoch_start(self, trainer: lightning.Trainer, task: Any) -> None:
+        self._epoch_started = time.monotonic()
+        self._bar.update(self._training, description=_epoch_title(trainer))
+
+    def on_train_batch_end(
+        self, trainer: lightning.Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._bar.advance(self._training)
+        if (batch_idx + 1) % trainer.log_every_n_steps == 0:  # type: ignore[attr-defined]
+            self._bar.update(self._training, note=f"loss {task.mean_loss():.3f}")
+
+    def on_train_epoch_end(self, trainer: lightning.Trainer, task: Any) -> None:
+        parts = [_epoch_title(trainer), f"loss {task.mean_loss():.3f}"]
+        if task.validated_step == task.global_step:
+            parts += [f"{title} {task.metrics[key]:.3f}" for key, title in task.headline.items()]
+        log.info("  ".join([*parts, f"{time.monotonic() - self._epoch_started:.0f} s"]))
+
+    def on_validation_start(self, trainer: lightning.Trainer, task: Any) -> None:
+        self._bar.reset(self._validation, total=sum(trainer.num_val_batches), visible=True, note="")
+
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        self._bar.advance(self._validation)
+
+    def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
+        self._bar.update(self._validation, visible=False)
+
+
+def _epoch_title(trainer: lightning.Trainer) -> str:
+    return f"Epoch {trainer.current_epoch + 1:{len(str(trainer.max_epochs))}}/{trainer.max_epochs}"

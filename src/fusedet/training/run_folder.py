@@ -1,0 +1,104 @@
+"""The folder that a command writes to."""
+
+import itertools
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from logging.handlers import MemoryHandler
+from pathlib import Path
+from typing import IO, Any
+
+from fusedet.errors import UserError
+
+# Lightning starts further ranks by running the command again. This tells them the first's folder.
+_SHARED_FOLDER = "FUSEDET_RUN_DIR"
+
+
+def choose_run_dir(asked: str | None) -> Path:
+    """The folder for a new run. It is not made yet, so a mistake leaves nothing behind."""
+    if is_follower() and _SHARED_FOLDER in os.environ:
+        return Path(os.environ[_SHARED_FOLDER])
+    if asked is None:
+        stamp = f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
+        names = itertools.chain([stamp], (f"{stamp}_{count}" for count in itertools.count(2)))
+        return next(Path(name) for name in names if not Path(name).exists())
+    folder = Path(asked).expanduser()
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        resumable = (folder / "checkpoints" / "last.ckpt").is_file()
+        raise UserError(
+            f"run_dir: {folder} exists and is not an empty folder. Name a new one"
+            + (f", or continue that run with resume={folder}." if resumable else ".")
+        )
+    return folder
+
+
+def claim_run_dir(asked: str | None) -> Path:
+    """Makes the folder for a new run. Of two runs that want the same one, only one gets it."""
+    while True:
+        folder = choose_run_dir(asked)
+        if is_follower():
+            return folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / RunLog.FILE).touch(exist_ok=False)
+        except OSError as error:
+            if isinstance(error, FileExistsError) and folder.is_dir():
+                continue
+            raise UserError(
+                f"run_dir: {folder} cannot be made: {error.strerror}. Name another folder."
+            ) from error
+        os.environ[_SHARED_FOLDER] = str(folder)
+        return folder
+
+
+def is_follower() -> bool:
+    """Whether this process is a rank other than the first."""
+    return any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
+
+
+class RunLog:
+    """Copies fusedet's messages to the run's log, with those from before its folder existed."""
+
+    FILE = "log.txt"
+
+    def __enter__(self) -> "RunLog":
+        self._memory = MemoryHandler(capacity=1)
+        logging.getLogger("fusedet").addHandler(self._memory)
+        return self
+
+    def write_to(self, folder: Path) -> None:
+        if not is_follower():
+            handler = logging.FileHandler(folder / self.FILE, encoding="utf-8", errors="replace")
+            handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+            self._memory.setTarget(handler)
+            self._memory.flush()
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("fusedet").removeHandler(self._memory)
+        if self._memory.target is not None:
+            self._memory.target.close()
+
+
+@contextmanager
+def replaced_atomically(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is whole, so a crash keeps the old one."""
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"{path} cannot be written: {error.strerror}. Check the disk.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
+    with replaced_atomically(path) as file:
+        file.write(json.dumps(content, indent=indent).encode() + b"\n")

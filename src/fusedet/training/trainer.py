@@ -1,0 +1,86 @@
+"""Lightning's Trainer as fusedet uses it."""
+
+import inspect
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import lightning
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from fusedet import ops
+from fusedet.errors import UserError
+from fusedet.training.checkpoints import AtomicCheckpointIO
+from fusedet.training.config import TrainerConfig
+from fusedet.training.progress import Reporter
+from fusedet.training.run_folder import is_follower
+
+log = logging.getLogger(__name__)
+
+_PRECISIONS = ("32-true", "bf16-mixed", "16-mixed")
+_OWN_ARGUMENTS: dict[str, Any] = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+    "use_distributed_sampler": False,
+    # It would replace each fused norm by a plain one, and so drop the activations.
+    "sync_batchnorm": False,
+    "fast_dev_run": False,
+    "overfit_batches": 0,
+}
+
+
+def make_trainer(config: TrainerConfig) -> lightning.Trainer:
+    """A Trainer that reports progress and writes nothing."""
+    arguments = config.model_dump()
+    known = inspect.signature(lightning.Trainer).parameters.keys() - {"callbacks", "plugins"}
+    for name, value in arguments.items():
+        if name not in known:
+            raise UserError(f"trainer.{name} is not an argument of Lightning's Trainer. Remove it.")
+        if value != _OWN_ARGUMENTS.get(name, value):
+            raise UserError(f"trainer.{name}={value} is not supported. Remove it.")
+    reporter = Reporter(show_bar=config.enable_progress_bar)
+    arguments |= _OWN_ARGUMENTS | {"enable_progress_bar": False}
+    if arguments.get("precision", "auto") == "auto":
+        arguments["precision"] = _best_precision(arguments.get("accelerator", "auto"))
+    arguments.setdefault("benchmark", not arguments.get("deterministic"))
+    with trainer_errors(ValueError, TypeError, RuntimeError):
+        callbacks: list[lightning.Callback] = [] if is_follower() else [reporter]
+        trainer = lightning.Trainer(
+            **arguments, callbacks=callbacks, plugins=[AtomicCheckpointIO()]
+        )
+    if trainer.precision not in _PRECISIONS:
+        raise UserError(
+            f"trainer.precision={trainer.precision} is not supported, because boxes need float32. "
+            f"Use auto, {', '.join(_PRECISIONS)}."
+        )
+    return trainer
+
+
+@contextmanager
+def trainer_errors(*others: type[Exception]) -> Iterator[None]:
+    """Reports Lightning's refusal of its arguments as the user's mistake that it is."""
+    try:
+        yield
+    except (MisconfigurationException, *others) as error:
+        raise UserError(f"trainer: {' '.join(str(error).split())}") from error
+
+
+def prepare_operators(trainer: lightning.Trainer) -> str:
+    """Builds the kernels if they are wanted, and names the path that will run."""
+    device = trainer.strategy.root_device
+    path = ops.resolve_backend(device)
+    devices = f"{trainer.world_size} x {device.type}" if trainer.world_size > 1 else device.type
+    log.info("Operators: %s, on %s in %s.", path, devices, trainer.precision)
+    return path
+
+
+def _best_precision(accelerator: object) -> str:
+    if accelerator not in ("auto", "gpu", "cuda") or not torch.cuda.is_available():
+        return "32-true"
+    # Tensor cores came with compute capability 7, and their bfloat16 with 8.
+    major, _ = torch.cuda.get_device_capability()
+    return "bf16-mixed" if major >= 8 else "16-mixed" if major == 7 else "32-true"
