@@ -8,6 +8,7 @@ defaults:
 
 name: ${hydra:runtime.choices.model}
 pretrained: true # true, false, a hub name or a file
+predictor_gain: 0.1 # a small start leaves less noise to unlearn
 
 anchors:
   scales: [21, 45, 99, 153, 207, 261, 315] # in pixels at reference_size

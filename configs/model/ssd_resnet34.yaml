@@ -4,6 +4,8 @@ defaults:
   - override backbone: resnet34
   - _self_
 
+predictor_gain: 1.0
+
 postprocess:
   score_threshold: 0.05
   candidates_per_class: 200

@@ -63,7 +63,9 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
                 return command(_job(config))
             except UserError as mistake:  # Raised from here, it would get a preamble from Hydra.
                 mistakes.append(mistake)
-                return math.nan
+            except OmegaConfBaseException as error:
+                mistakes.append(UserError(_explain(error, verb, quoted)))
+            return math.nan
 
     # Hydra reads sys.argv, and prints errors itself unless it is asked for them in full.
     os.environ["HYDRA_FULL_ERROR"] = "1"

@@ -89,7 +89,7 @@ def _checked_truth(
     truth = truth_of(image.boxes, labels)
     corners, area_scale = _in_upright_pixels(truth.boxes, image, info, problems)
     clipped = corners.clip(0, [info.width, info.height] * 2)
-    usable = (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
+    usable = (clipped[:, 2:] - clipped[:, :2]).min(axis=1) > 0
     pokes_out = np.abs(clipped - corners).max(axis=1, initial=0) > _EDGE_TOLERANCE
     for index in np.flatnonzero(~usable | pokes_out):
         x0, y0, x1, y1 = corners[index]

@@ -13,7 +13,7 @@ from fusedet.models.detector import Detector
 from fusedet.models.heads import Head, HeadShape
 from fusedet.models.necks import Neck
 from fusedet.models.parts import build_part
-from fusedet.settings import Settings
+from fusedet.settings import NonNegative, Settings
 
 
 class DetectorSettings(Settings):
@@ -25,6 +25,7 @@ class DetectorSettings(Settings):
     neck: dict[str, Any]
     head: dict[str, Any]
     loss: dict[str, Any]
+    predictor_gain: NonNegative = 1.0
     anchors: AnchorSpec = AnchorSpec()
     postprocess: Postprocess = Postprocess()
 
@@ -38,7 +39,12 @@ def build_detector(config: Mapping[str, Any], num_classes: int, image_size: Size
     loss = build_part("model.loss", settings.loss, Loss)  # type: ignore[type-abstract]
     with config_section("model.anchors"):
         shapes = settings.anchors.shapes(len(neck.levels), image_size)
-    shape = HeadShape(neck.levels, [len(cell) for cell in shapes], loss.initial_logits(num_classes))
+    shape = HeadShape(
+        neck.levels,
+        [len(cell) for cell in shapes],
+        loss.initial_logits(num_classes),
+        settings.predictor_gain,
+    )
     head = build_part("model.head", settings.head, Head, shape=shape)
     detector = Detector(backbone, neck, head, loss, shapes, settings.postprocess)
-    return detector.to(memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+    return detector.to(memory_format=torch.channels_last)

@@ -18,6 +18,8 @@ class HeadShape:
     levels: Sequence[FeatureMap]
     anchors_per_cell: Sequence[int]
     initial_logits: Tensor
+    gain: float = 1.0
+    """Scales the predictors' Xavier-uniform start."""
 
     def predictor(self, level: int, channels: int, kernel_size: int) -> nn.Conv2d:
         """A level's last convolution. One serves for offsets and logits, to read its map once."""
@@ -29,7 +31,9 @@ class HeadShape:
         with torch.no_grad():
             # Each part starts as it would in a convolution of its own.
             for part in conv.weight.unflatten(0, (anchors, -1)).split([BOX_OFFSETS, logits], 1):
-                part.copy_(nn.init.xavier_uniform_(part.flatten(0, 1).clone()).view_as(part))
+                part.copy_(
+                    nn.init.xavier_uniform_(part.flatten(0, 1).clone(), self.gain).view_as(part)
+                )
             conv.bias.copy_(
                 torch.cat((torch.zeros(BOX_OFFSETS), self.initial_logits)).repeat(anchors)
             )

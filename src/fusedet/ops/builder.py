@@ -24,7 +24,7 @@ SOURCES = Path(__file__).resolve().parents[1] / "csrc"
 TORCH = Path(torch.__file__).parent
 LIBRARY_FILE = "fusedet.so"
 
-_CXX_FLAGS = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-w", f"-I{SOURCES}")
+_CXX_FLAGS = ("-std=c++20", "-fPIC", "-fvisibility=hidden", "-w")
 # The stable ABI of torch 2.11: one build loads on that release and every later one.
 _BINDING_FLAGS = ("-O1", "-DTORCH_TARGET_VERSION=0x020b000000000000", f"-I{TORCH / 'include'}")
 
@@ -54,7 +54,7 @@ class Recipe:
 
 def bindings(*flags: str) -> dict[Path, list[str]]:
     """The compile commands for the sources that include torch."""
-    command = [*toolchain.find_cxx(), *_CXX_FLAGS, *_BINDING_FLAGS, *flags]
+    command = [*toolchain.find_cxx(), *_CXX_FLAGS, f"-I{SOURCES}", *_BINDING_FLAGS, *flags]
     return dict.fromkeys(sorted(SOURCES.glob("bindings/*.cpp")), command)
 
 
@@ -63,7 +63,7 @@ def host_recipe(
 ) -> Recipe:
     """A library that the C++ compiler makes alone."""
     cxx = toolchain.find_cxx()
-    command = [*cxx, *_CXX_FLAGS, *kernel_flags]
+    command = [*cxx, *_CXX_FLAGS, f"-I{SOURCES}", *kernel_flags]
     return Recipe(
         name,
         dict.fromkeys(kernels, command) | bindings(*binding_flags),

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from fusedet.ops.tensors import Pair, as_pair, channels_last
 
+_ONEDNN_CHANNEL_BLOCK = 16
+
 
 class Convolution(NamedTuple):
     stride: Pair
@@ -31,6 +33,8 @@ class Convolution(NamedTuple):
         return [shape[0], weight.shape[0], *sides]
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self._overruns_in_onednn(x, weight):
+            return F.conv2d(self._subsampled(x), weight, bias, groups=self.groups)
         return F.conv2d(x, weight, bias, self.stride, self.padding, self.dilation, self.groups)
 
     def backward(
@@ -39,6 +43,10 @@ class Convolution(NamedTuple):
         """The gradients of `x`, channels-last, and of `weight`."""
         if not (need_x or need_weight):
             return None, None
+        if need_weight and self._overruns_in_onednn(x, weight):
+            unstrided = self._replace(stride=(1, 1))
+            _, dweight = unstrided.backward(dy, self._subsampled(x), weight, False, True)
+            return self.backward(dy, x, weight, need_x, False)[0], dweight
         dx, dweight, _ = torch.ops.aten.convolution_backward(
             dy,
             x,
@@ -53,6 +61,18 @@ class Convolution(NamedTuple):
             output_mask=(need_x, need_weight, False),
         )
         return channels_last(dx) if need_x else None, dweight if need_weight else None
+
+    def _overruns_in_onednn(self, x: Tensor, weight: Tensor) -> bool:
+        """oneDNN's filter gradient corrupts memory for narrow, strided 1x1 convolutions.
+
+        See https://github.com/uxlfoundation/oneDNN/issues/6035.
+        """
+        pointwise = weight.shape[2:] == (1, 1) and self.padding == (0, 0)
+        narrow = weight.shape[1] < _ONEDNN_CHANNEL_BLOCK
+        return x.device.type == "cpu" and pointwise and narrow and self.stride != (1, 1)
+
+    def _subsampled(self, x: Tensor) -> Tensor:
+        return channels_last(x[:, :, :: self.stride[0], :: self.stride[1]])
 
 
 def checked_convolution(

@@ -10,6 +10,8 @@ from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import check_tensor, math_dtype, values_per_channel
 
 MAX_EPS = 0.001
+# A value that has been through float32 lies just above.
+_MAX_EPS_ROUNDED = MAX_EPS * (1 + 2**-23)
 # In the order of the kernels' `Activation`.
 ACTIVATIONS = ("identity", "relu", "relu6")
 
@@ -46,7 +48,7 @@ def check_activation(act: str) -> None:
 
 
 def check_settings(momentum: float, eps: float) -> None:
-    if not (isinstance(eps, (int, float)) and 0 <= eps <= MAX_EPS):
+    if not (isinstance(eps, (int, float)) and 0 <= eps <= _MAX_EPS_ROUNDED):
         raise ValueError(f"eps must lie in [0, {MAX_EPS}], got {eps!r}")
     if not (isinstance(momentum, (int, float)) and 0 <= momentum <= 1):
         raise ValueError(f"momentum must lie in [0, 1], got {momentum!r}")

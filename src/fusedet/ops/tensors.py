@@ -75,4 +75,4 @@ def as_pair(name: str, value: int | Sequence[int], minimum: int) -> Pair:
     pair = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
     if len(pair) != 2 or not all(isinstance(side, int) and side >= minimum for side in pair):
         raise ValueError(f"{name} must be one or two integers of at least {minimum}, got {value!r}")
-    return pair  # type: ignore[return-value]
+    return pair

@@ -43,7 +43,8 @@ def evaluate(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Outcome
             return _score_checkpoint(config, stored, overrides, run_log)
         files = (Path(name or "").expanduser() for name in (config.predictions, config.annotations))
         truths, detections, classes = read_results(*files)
-        metrics = coco_metrics(truths, detections, classes) | {"ops": None}
+        metrics = coco_metrics(truths, detections, classes)
+        metrics["ops"] = None
         if config.voc07:
             _add_voc07(metrics, truths, detections)
         run_dir = claim_run_dir(config.run_dir)
@@ -81,7 +82,7 @@ def _score_checkpoint(
     run_log.write_to(run_dir)
     with trainer_errors():
         trainer.validate(task, loaders, verbose=False)
-    metrics = task.metrics | {"ops": ops_path, "split": config.split}
+    metrics: dict[str, Any] = task.metrics | {"ops": ops_path, "split": config.split}
     found = task.detections()
     if config.voc07:
         _add_voc07(metrics, [task.records[index].truth for index in found], list(found.values()))

@@ -143,7 +143,7 @@ def _fit(
     trainer.callbacks += [*callbacks, checkpoints]  # type: ignore[attr-defined]
     try:
         with trainer_errors():
-            trainer.fit(task, loaders, ckpt_path=stored and stored.path)
+            trainer.fit(task, loaders, ckpt_path=stored.path if stored else None)
             # A limit on steps or on validation can end the run between two validations.
             if task.validated_step != trainer.global_step:
                 trainer.limit_val_batches = trainer.limit_val_batches or 1.0

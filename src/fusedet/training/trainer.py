@@ -63,9 +63,10 @@ def make_trainer(config: TrainerConfig) -> lightning.Trainer:
 @contextmanager
 def trainer_errors(*others: type[Exception]) -> Iterator[None]:
     """Reports Lightning's refusal of its arguments as the user's mistake that it is."""
+    refusals: tuple[type[Exception], ...] = (MisconfigurationException, *others)
     try:
         yield
-    except (MisconfigurationException, *others) as error:
+    except refusals as error:
         raise UserError(f"trainer: {' '.join(str(error).split())}") from error
 
 

@@ -144,17 +144,27 @@ template <typename T>
 void stats_as(const StatsParams& p) {
   using M = Math<T>;
   const int64_t channels = p.shape.channels;
-  const auto origin = read_row<T>(p.x, channels, 0);
-  const auto sum_run = [&](int64_t begin, int64_t end, M* sums, M* squares) {
+  std::vector<M> origin(channels);
+  for (int64_t c = 0; c < channels; ++c) {
+    origin[c] = origin_of(p.shape.rows, [&](int64_t row) {
+      return load_one(static_cast<const T*>(p.x) + row * channels + c);
+    });
+  }
+  // Welford's update, on the differences from the run's first row.
+  const auto sum_run = [&](int64_t begin, int64_t end, M* means, M* squares) {
     auto pivot = read_row<T>(p.x, channels, begin);
-    for_each_span(channels, begin, end,
-                  [=, x = p.x, pivot = pivot.data()](Span span) FUSEDET_LAMBDA {
-                    const Vec<M> d = span.read<T>(x) - load(pivot + span.c);
-                    store(sums + span.c, load(sums + span.c) + d);
-                    store(squares + span.c, load(squares + span.c) + d * d);
-                  });
+    for (int64_t row = begin + 1; row < end; ++row) {
+      const auto weight = Vec<M>::all(M(1) / M(row - begin + 1));
+      for_each_span(
+          channels, row, row + 1, [=, x = p.x, pivot = pivot.data()](Span span) FUSEDET_LAMBDA {
+            const Vec<M> mean = load(means + span.c);
+            const Vec<M> d = span.read<T>(x) - load(pivot + span.c) - mean, step = d * weight;
+            store(means + span.c, mean + step);
+            store(squares + span.c, load(squares + span.c) + d * (d - step));
+          });
+    }
     return [=, &origin, pivot = std::move(pivot)](int64_t c) {
-      return shifted({sums[c], squares[c]}, double(end - begin), double(pivot[c]) - origin[c]);
+      return shifted({0, squares[c]}, double(end - begin), double(pivot[c]) - origin[c] + means[c]);
     };
   };
   sum_columns<M>(p.shape, p.workspace, sum_run,

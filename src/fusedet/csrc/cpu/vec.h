@@ -82,6 +82,16 @@ FUSEDET_INLINE void store(T* target, const Vec<Math<T>>& value, int count = kWid
   if (count < kWidth) std::memcpy(target, padded, count * sizeof(T));
 }
 
+template <typename T>
+FUSEDET_INLINE Math<T> load_one(const T* source) {
+  return widen<1>(source)[0];
+}
+
+template <typename T>
+FUSEDET_INLINE void store_one(T* target, Math<T> value) {
+  narrow<1>(target, Simd<Math<T>, 1>{value});
+}
+
 // Calls body(first channel, count) across a row. The count is a constant for whole vectors.
 template <typename Body>
 FUSEDET_INLINE void for_each_vector(int64_t channels, const Body& body) {

@@ -106,16 +106,20 @@ __device__ __forceinline__ GradRow<T> read_grad_row(const Column<T, kAligned>& c
 template <typename Share>
 __device__ __forceinline__ void store_block_sums(int64_t channels, double* workspace,
                                                  const Share& share) {
-  __shared__ SumPair shares[kBlockThreads * kPackSize];
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x, width = blockDim.x * kPackSize;
+  __shared__ SumPair shares[kPackSize][kBlockThreads];
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
-  for (int i = 0; i < kPackSize; ++i) shares[thread * kPackSize + i] = share(i);
-  __syncthreads();
-  for (int i = thread; i < width; i += blockDim.x * blockDim.y) {
-    SumPair sum = {};
-    for (int y = 0; y < int(blockDim.y); ++y) sum += shares[y * width + i];
-    const int64_t c = int64_t(blockIdx.x) * width + i;
-    if (c < channels) reinterpret_cast<SumPair*>(workspace)[c * gridDim.y + blockIdx.y] = sum;
+  for (int i = 0; i < kPackSize; ++i) shares[i][thread] = share(i);
+  for (int live = blockDim.y; live > 1; live = (live + 1) / 2) {
+    __syncthreads();
+    if (int(threadIdx.y) >= live / 2) continue;
+#pragma unroll
+    for (int i = 0; i < kPackSize; ++i)
+      shares[i][thread] += shares[i][thread + (live + 1) / 2 * blockDim.x];
+  }
+  const int64_t c = (int64_t(blockIdx.x) * blockDim.x + threadIdx.x) * kPackSize;
+  for (int i = 0; i < kPackSize && threadIdx.y == 0 && c + i < channels; ++i) {
+    reinterpret_cast<SumPair*>(workspace)[(c + i) * gridDim.y + blockIdx.y] = shares[i][thread];
   }
 }
 
@@ -147,7 +151,12 @@ FUSEDET_COLUMN_KERNEL void stats_kernel(const StatsParams p) {
   using M = Math<T>;
   const Column<T, kAligned> column(p.shape);
   const int64_t rows = column.row_count();
-  const Pack<T> origin = rows ? column.read(p.x, 0) : Pack<T>{};
+  M origin[kPackSize];
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) {
+    origin[i] =
+        rows ? origin_of(p.shape.rows, [&](int64_t row) { return column.read(p.x, row)[i]; }) : 0;
+  }
   const Pack<T> pivot = rows ? column.read(p.x, column.first_row) : Pack<T>{};
   M sums[kPackSize] = {}, squares[kPackSize] = {};
   const auto fetch = [&](int64_t row) { return column.read(p.x, row); };
@@ -167,7 +176,8 @@ FUSEDET_COLUMN_KERNEL void stats_kernel(const StatsParams p) {
 template <typename T>
 __global__ void finish_stats_kernel(const StatsParams p, int blocks) {
   finish_sums(p.shape.channels, p.workspace, blocks, [&](int64_t c, SumPair sums) {
-    store_stats<Math<T>>(p, c, sums, Math<T>(static_cast<const T*>(p.x)[c]));
+    const auto at = [&](int64_t row) { return element<T>(p.x, row * p.shape.channels + c); };
+    store_stats<Math<T>>(p, c, sums, origin_of(p.shape.rows, at));
   });
 }
 

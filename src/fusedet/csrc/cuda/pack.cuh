@@ -24,6 +24,11 @@ struct alignas(16) Pack {
   __device__ __forceinline__ void set(int i, Math<T> value) { values[i] = T(value); }
 };
 
+template <typename T>
+__device__ __forceinline__ Math<T> element(const void* tensor, int64_t index) {
+  return Math<T>(static_cast<const T*>(tensor)[index]);
+}
+
 // Without kAligned only `count` values are touched, one by one; the rest read as 0.
 template <typename T, bool kAligned>
 __device__ __forceinline__ Pack<T> load_pack(const void* tensor, int64_t offset, int count) {

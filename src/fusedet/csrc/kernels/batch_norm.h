@@ -102,9 +102,15 @@ struct SumPair {
 // Turns the sums of d and d^2 over `count` values into those of d + shift.
 //
 // Short runs of rows are summed in Math<T> around their own first value, and merged in double
-// around row 0. So neither a far-off mean nor an outlier cancels the variance's digits.
+// around `origin_of`. So neither a far-off mean nor an outlier cancels the variance's digits.
 FUSEDET_INLINE SumPair shifted(SumPair sums, double count, double shift) {
   return {sums.first + count * shift, sums.second + shift * (2 * sums.first + count * shift)};
+}
+
+// A rough mean of a channel, given a function that reads it at a row.
+template <typename Read>
+FUSEDET_INLINE auto origin_of(int64_t rows, const Read& at) {
+  return (at(rows / 8) + at(rows * 3 / 8) + (at(rows * 5 / 8) + at(rows * 7 / 8))) / 4;
 }
 
 // Stores channel c's statistics, given the sums of x - origin and of its square.
