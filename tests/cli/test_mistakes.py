@@ -1,0 +1,107 @@
+import re
+
+import pytest
+import torch
+
+from fusedet.training.checkpoints import read_checkpoint
+from tests.cli.conftest import fusedet, train
+from tests.configs import FEW_SHAPES, TINY
+
+
+@pytest.fixture
+def refused(tmp_path, capsys):
+    """Runs a command that has to stop with one message and leave every file as it is."""
+
+    def snapshot():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def check(message, *arguments):
+        before = snapshot()
+        with pytest.raises(SystemExit) as stop:
+            fusedet(*arguments)
+        assert stop.value.code == 2
+        assert re.fullmatch(f"Error: [^\n]*{message}.*\n", capsys.readouterr().err)
+        assert snapshot() == before
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model=ssd_resnett", "model=ssd_resnett does not exist. Choose from: .*ssd_resnet34"),
+        ("data.batchsize=4", "no key data.batchsize. Did you mean data.batch_size"),
+        ("trainer.benchmark=false", r"\+trainer.benchmark=VALUE"),
+        ("+data.batchsize=4", "data.batchsize is not a setting"),
+        ("+trainer.epochs=4", "trainer.epochs is not an argument"),
+        ("+trainer.sync_batchnorm=true", "not supported"),
+        ("data.batch_size=0", "data.batch_size=0: it must be greater than 0"),
+        ("data.image_size=32", "data.image_size=32: .*at least 64"),
+        ("data.image_size=64,96", "Add -m to sweep"),
+        ("data.root=somewhere", "Add data=folder"),
+        ("ops=fast", "ops='fast': it must be 'auto', 'fused' or 'reference'"),
+        ("optim.lr=high", "optim.lr='high': it must be a valid number"),
+        ("seed=-1", "seed=-1"),
+        ("seed=${nothing}", "nothing"),
+        ("epochs", "epochs cannot be read. Write key=value"),
+        ("trainer.max_epochs=0", "trainer.max_epochs=0"),
+        ("trainer.accelerator=abacus", "trainer: .*abacus"),
+        ("trainer.precision=bf16-true", "boxes need float32"),
+        ("trainer.limit_val_batches=0.01", "leaves none of the 2 batches"),
+        ("model.pretrained=gone.pth", "model.pretrained: gone.pth is not a file"),
+        ("resume=gone", "cannot change when a run is resumed"),
+    ],
+)
+def test_a_wrong_key_or_value(refused, override, message):
+    refused(message, "train", *TINY, *FEW_SHAPES, override)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "data=folder"], "Add data.root=PATH"),
+        (["train", "data=folder", "data.root=My Data (1)"], r"My Data \(1\) is not a folder"),
+        (["train", "data=folder", "data.root=."], "holds no images"),
+        (["train", "data=coco", "data.root=."], r"instances_train2017\.json is missing"),
+        (["train", "resume=gone"], "there is no gone/checkpoints/last.ckpt"),
+        (["eval"], "give either ckpt=PATH"),
+        (["eval", "ckpt=epoch=3.ckpt"], "epoch=3.ckpt is not a file"),
+        (["eval", "predictions=a.json", "annotations=b.json"], "b.json cannot be read"),
+    ],
+)
+def test_a_wrong_path(refused, arguments, message):
+    refused(message, *arguments)
+
+
+@pytest.mark.parametrize("sweep", [[], ["-m"]])
+def test_a_used_folder_is_left_alone(refused, tmp_path, sweep):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "thesis.txt").write_text("precious")
+    refused("run exists and is not an empty folder", "train", *sweep, "run_dir=run")
+
+
+def test_an_unusable_checkpoint(refused, tmp_path, trained):
+    best = read_checkpoint(trained).path
+    content = torch.load(best)
+    file = tmp_path / "bad.ckpt"
+    file.write_bytes(best.read_bytes()[:5000])
+    refused("cannot be read as a checkpoint", "eval", f"ckpt={file}")
+    torch.save(content["state_dict"], file)
+    refused("is not a fusedet checkpoint", "eval", f"ckpt={file}")
+    torch.save(content | {"state_dict": {}}, file)
+    refused("do not fit the model", "eval", f"ckpt={file}")
+    content["fusedet"]["format_version"] += 1
+    torch.save(content, file)
+    refused("Upgrade fusedet", "eval", f"ckpt={file}")
+
+
+def test_data_of_other_classes(refused, trained, shared_data):
+    other = ("data=folder", f"data.root={shared_data / 'chess_sample'}")
+    refused("Classes are matched by name", "eval", f"ckpt={trained}", *other)
+
+
+def test_a_diverging_run_stops_with_the_cure(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        train(tmp_path / "run", "optim=sgd", "optim.lr=1e30", "trainer.gradient_clip_val=null")
+    assert "Lower optim.lr" in capsys.readouterr().err
+    assert not (tmp_path / "run" / "checkpoints").exists()

@@ -1,0 +1,29 @@
+"""Composed configs, as the command line would make them."""
+
+import hydra
+from omegaconf import OmegaConf
+
+from tests.programs import REPOSITORY
+
+# A network and a data set small enough to train in a second.
+TINY = (
+    "model.backbone.stem_width=8",
+    "model.backbone.stages=[{width:8,depth:1},{width:16,depth:1,stride:2}]",
+    "model.neck.layers=[{middle:8,width:16,stride:2,padding:1}]",
+    "model.pretrained=false",
+    "data.image_size=64",
+    "data.batch_size=4",
+    "trainer.max_epochs=1",
+    "trainer.accelerator=cpu",
+)
+FEW_SHAPES = ("data.shapes.train=9", "data.shapes.val=6", "data.shapes.test=5")
+
+
+def options(group):
+    return sorted(path.stem for path in (REPOSITORY / "configs" / group).glob("*.yaml"))
+
+
+def compose(*overrides):
+    with hydra.initialize_config_module("fusedet.configs", version_base="1.3"):
+        config = hydra.compose("train", [*overrides, "model.name=under_test"])
+    return OmegaConf.to_container(config, resolve=True)

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from fusedet import ops
+from tests.targets import DEVICES, TARGETS, Target
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_fused():
+    """Under `auto`, a broken build would pass every test on the reference."""
+    torch.manual_seed(0)
+    with ops.backend("fused"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    chosen = Target(request.param)
+    with chosen.active():
+        yield chosen
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["fused", "reference"])
+def path(request):
+    with ops.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=[*TARGETS, "reference"])
+def everywhere(request):
+    """Like `target`, with the reference as one more."""
+    chosen = Target(request.param)
+    with chosen.active(), ops.backend("reference" if chosen.name == "reference" else "fused"):
+        yield chosen
+
+
+@pytest.fixture
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        pytest.skip("needs the public data sets in ../shared/data")
+    return SHARED_DATA

@@ -1,0 +1,67 @@
+"""Writing small data sets. Every image is 100 wide and 50 high unless a test says otherwise."""
+
+import json
+
+from PIL import Image
+
+CAT, DOG = ("cat", (10, 5, 30, 25)), ("dog", (50, 10, 90, 40))
+NAMES = ["cat", "dog"]
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def image(path, size=(100, 50), **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", size, "grey").save(path, **options)
+    return path
+
+
+def voc_xml(objects, size=(100, 50), extra=""):
+    tags = ("xmin", "ymin", "xmax", "ymax")
+    parts = [f"<size><width>{size[0]}</width><height>{size[1]}</height></size>"]
+    for name, box in objects:
+        corners = "".join(f"<{tag}>{value}</{tag}>" for tag, value in zip(tags, box, strict=True))
+        parts.append(f"<object><name>{name}</name>{extra}<bndbox>{corners}</bndbox></object>")
+    return "<annotation>\n" + "\n".join(parts) + "\n</annotation>"
+
+
+def yolo_text(objects):
+    rows = [
+        (NAMES.index(name), (x0 + x1) / 200, (y0 + y1) / 100, (x1 - x0) / 100, (y1 - y0) / 50)
+        for name, (x0, y0, x1, y1) in objects
+    ]
+    return "".join(" ".join(map(str, row)) + "\n" for row in rows)
+
+
+def coco_json(images, ids=None):
+    """`images` maps file names to objects."""
+    ids = ids or {"cat": 1, "dog": 2}
+    document = {"images": [], "annotations": []}
+    document["categories"] = [{"id": key, "name": name} for name, key in ids.items()]
+    for image_id, (file_name, objects) in enumerate(images.items(), start=40):
+        document["images"].append(
+            {"id": image_id, "file_name": file_name, "width": 100, "height": 50}
+        )
+        document["annotations"] += [
+            {"image_id": image_id, "category_id": ids[name], "bbox": [x0, y0, x1 - x0, y1 - y0]}
+            for name, (x0, y0, x1, y1) in objects
+        ]
+    return json.dumps(document)
+
+
+def understood(data):
+    """{split: {stem: objects}}, in the form that the writers above take."""
+    return {
+        split: {
+            record.path.stem: [
+                (data.classes[label], tuple(round(value, 3) for value in box))
+                for label, box in zip(record.truth.labels, record.truth.boxes.tolist(), strict=True)
+            ]
+            for record in records
+        }
+        for split, records in data.splits.items()
+    }

@@ -1,0 +1,130 @@
+import json
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+
+from fusedet.data import read_folder
+from fusedet.data.images import decode_image
+from fusedet.errors import UserError
+from tests.data.files import CAT, DOG, coco_json, image, understood, voc_xml, write, yolo_text
+
+COCO = coco_json({"a.jpg": [CAT]})
+
+
+@pytest.fixture
+def root(tmp_path):
+    image(tmp_path / "a.jpg")
+    write(tmp_path / "data.yaml", "names: [cat, dog]")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", "\ufeff\r\n0\t0,2 0,3  0,2 0,4 \r\n\r\n"),
+        ("a.txt", "0.0 0.1 0.1 0.3 0.1 0.2 0.5"),
+        ("a.txt", yolo_text([CAT]).encode("utf-16")),
+        ("a.xml", "\n<?xml version='1.0'?>" + voc_xml([(" cat ", ("10.0", " 5", 30, 25))], (0, 0))),
+        ("a.xml", voc_xml([CAT]).encode("utf-8-sig")),
+        (
+            "labels.json",
+            COCO.replace('"image_id": 40', '"image_id": "40"').replace("[10,", '["10",'),
+        ),
+        ("labels.json", COCO.encode("utf-16")),
+    ],
+)
+def test_ordinary_spellings_give_the_same_box(root, name, text):
+    write(root / name, text)
+    assert understood(read_folder(root)) == {"train": {"a": [CAT]}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_class_names_stay_as_written(root, encoding):
+    write(root / "data.yaml", "names: [no, Käfer, 007]".encode(encoding))
+    write(root / "a.txt", yolo_text([CAT]))
+    assert read_folder(root).classes == ["no", "Käfer", "007"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.txt", "\n2 .5 .5 .1 .1", r"a\.txt, line 2: class 2, but .*data\.yaml names 2 classes"),
+        ("a.txt", "0 20 15 20 20", r"a\.txt, line 1: 20 looks like pixels"),
+        ("a.txt", "0 .5 .5 .1", "line 1: expected `class x y width height`"),
+        ("a.txt", "cat .5 .5 .1 .1", "line 1: expected a number, found 'cat'"),
+        ("a.txt", "0 nan .5 .1 .1", "line 1: expected a number, found 'nan'"),
+        ("a.txt", "", "hold no boxes"),
+        ("a.xml", voc_xml([CAT])[:-5], r"a\.xml: not valid XML .*line 4"),
+        (
+            "a.xml",
+            voc_xml([("cat", (1, 2, "", 4))]),
+            r"a\.xml, object 1, <xmax>: expected a number",
+        ),
+        ("a.xml", voc_xml([("", CAT[1])]), "object 1: <name> is missing"),
+        ("a.xml", '<!DOCTYPE a [<!ENTITY e "x">]>' + voc_xml([CAT]), "declares XML entities"),
+        ("a.xml", voc_xml([("cat", (40, 30, 20, 10))]), "corners and sizes mixed up"),
+        ("a.xml", voc_xml([CAT], size=(100, 100)), "as 100x100, but it is 100x50"),
+        ("train.json", COCO[:-9], r"train\.json, line 1, column \d+: not valid JSON"),
+        (
+            "train.json",
+            COCO.replace('"category_id": 1', '"category_id": 9'),
+            "category_id 9 is not",
+        ),
+        ("train.json", COCO.replace("[10, 5, ", "["), r"annotations\[0\]: bbox must be"),
+        ("train.json", COCO.replace("file_name", "name"), r'images\[0\]: "file_name" is missing'),
+        ("train.json", COCO.replace("a.jpg", "gone.jpg"), "1 of 1 labelled images cannot be used"),
+        ("train.json", json.dumps({"images": []}), 'has no list "categories"'),
+        ("notes.md", "", "1 images, but no labels"),
+    ],
+)
+def test_an_unreadable_label_file_is_named(root, name, text, message):
+    write(root / name, text)
+    with pytest.raises(UserError, match=message):
+        read_folder(root)
+
+
+def test_small_faults_are_mended_or_skipped_and_named(tmp_path):
+    faulty = [CAT, ("dog", (90, 40, 120, 50)), ("dog", (7, 7, 7, 20))]
+    write(image(tmp_path / "a.jpg").with_suffix(".xml"), voc_xml(faulty))
+    write(image(tmp_path / "b.jpg", (200, 100)).with_suffix(".xml"), voc_xml([CAT]))
+    write(image(tmp_path / "c.jpg").with_suffix(".xml"), voc_xml([DOG]))
+    write(tmp_path / "cut.jpg", (tmp_path / "a.jpg").read_bytes()[:-40])
+    for stem in ("cut", "gone"):
+        write(tmp_path / f"{stem}.xml", voc_xml([CAT]))
+    data = read_folder(tmp_path)
+    assert understood(data)["train"] == {
+        "a": [CAT, ("dog", (90, 40, 100, 50))],
+        "b": [("cat", (20, 10, 60, 50))],
+        "c": [DOG],
+    }
+    places = ["gone.xml: no image", "a.xml, object 2", "a.xml, object 3", "b.xml", "cut.jpg cannot"]
+    assert all(place in problem for place, problem in zip(places, data.problems, strict=True))
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_labels_made_without_the_exif_rotation_turn_with_the_image(tmp_path, orientation):
+    stored = Image.new("RGB", (100, 50))
+    stored.paste("white", CAT[1])
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    stored.save(tmp_path / "a.png", exif=exif)
+    write(tmp_path / "a.xml", voc_xml([CAT]))
+    (record,) = read_folder(tmp_path).splits["train"]
+    assert (record.height, record.width) == (100, 50)
+    assert tuple(record.truth.boxes[0]) == Image.fromarray(decode_image(record.path)).getbbox()
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
+def test_any_mode_decodes_to_rgb(tmp_path, mode):
+    grey = (
+        Image.new("I;16", (8, 8), 153 * 256)
+        if mode == "I;16"
+        else Image.new("RGB", (8, 8), (153,) * 3).convert(mode)
+    )
+    grey.save(tmp_path / "a.tif")
+    assert np.array_equal(decode_image(tmp_path / "a.tif"), np.full((8, 8, 3), 153))
+
+
+def test_a_large_photo_is_shrunk_as_it_is_decoded(tmp_path):
+    assert decode_image(image(tmp_path / "a.jpg", (2000, 140)), (64, 100)).shape == (140, 200, 3)

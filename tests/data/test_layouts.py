@@ -1,0 +1,176 @@
+import json
+
+import pytest
+
+from fusedet.data import official, read_folder
+from fusedet.data.folder import hold_out_validation
+from fusedet.errors import UserError
+from tests.data.files import CAT, DOG, coco_json, image, understood, voc_xml, write, yolo_text
+
+CONTENT = {"train": {"a": [CAT, DOG], "b": []}, "val": {"c": [DOG]}}
+ITEMS = [
+    (split, stem, objects) for split, images in CONTENT.items() for stem, objects in images.items()
+]
+
+
+def roboflow_coco(root):
+    for split, folder, ids in (("train", "train", None), ("val", "valid", {"dog": 3, "cat": 70})):
+        images = {
+            image(root / folder / f"{stem}.jpg").name: o for stem, o in CONTENT[split].items()
+        }
+        write(root / folder / "_annotations.coco.json", coco_json(images, ids))
+
+
+def coco_2017(root):
+    for split, images in CONTENT.items():
+        named = {image(root / f"{split}2017" / f"{stem}.jpg").name: o for stem, o in images.items()}
+        write(root / "annotations" / f"instances_{split}2017.json", coco_json(named))
+        write(
+            root / "annotations" / f"captions_{split}2017.json", '{"images": [], "annotations": []}'
+        )
+
+
+def coco_with_dead_paths(root):
+    for split, images in CONTENT.items():
+        named = {
+            f"C:\\old\\{image(root / 'images' / f'{s}.PNG').name}": o for s, o in images.items()
+        }
+        write(root / f"{split}.json", coco_json(named))
+
+
+def voc_with_lists(root):
+    for _, stem, objects in [*ITEMS, (None, "unlisted", [CAT])]:
+        image(root / "JPEGImages" / f"{stem}.jpg")
+        image(root / "SegmentationClass" / f"{stem}.png")
+        write(root / "Annotations" / f"{stem}.xml", voc_xml(objects))
+    for name, text in {"trainval": "a\nb\nc\n", "val": "c\n", "cat_train": "a 1\n"}.items():
+        write(root / "ImageSets" / "Main" / f"{name}.txt", text)
+
+
+def labelimg(root):
+    for split, stem, objects in ITEMS:
+        write(image(root / split / f"{stem}.JPG").with_suffix(".xml"), voc_xml(objects))
+    write(root / "__MACOSX" / "train" / "a.xml", b"\0\5")
+    write(root / "train" / "._a.xml", b"\0\5")
+
+
+def ultralytics(root):
+    for split, stem, objects in ITEMS:
+        folder = {"train": "one", "val": "two"}[split]
+        image(root / "images" / folder / f"{stem}.jpg")
+        if objects:
+            write(root / "labels" / folder / f"{stem}.txt", yolo_text(objects))
+    write(
+        root / "pets.yaml", "train: /gone/images/one\nval: images/two\nnames:\n  0: cat\n  1: dog\n"
+    )
+
+
+def darknet(root):
+    for _, stem, objects in ITEMS:
+        write(image(root / "obj" / f"{stem}.jpg").with_suffix(".txt"), yolo_text(objects))
+    write(root / "obj.names", "cat\r\ndog\r\n")
+    write(root / "train.txt", "data/obj/a.jpg\ndata/obj/b.jpg\n")
+    write(root / "valid.txt", "data/obj/c.jpg\n")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        roboflow_coco,
+        coco_2017,
+        coco_with_dead_paths,
+        voc_with_lists,
+        labelimg,
+        ultralytics,
+        darknet,
+    ],
+)
+def test_every_layout_gives_the_same_data(tmp_path, layout):
+    root = tmp_path / "test" / "Jörg's data (1)"  # Folders above the root name no split.
+    layout(root)
+    data = read_folder(root)
+    assert (data.classes, understood(data), data.problems) == (["cat", "dog"], CONTENT, [])
+
+
+def test_namesakes_in_two_splits_keep_their_own_labels(tmp_path):
+    for split, objects in (("train", [CAT]), ("val", [DOG])):
+        image(tmp_path / "images" / split / "0.jpg")
+        write(tmp_path / "labels" / split / "0.txt", yolo_text(objects))
+    write(tmp_path / "classes.txt", "cat\ndog\n")
+    assert understood(read_folder(tmp_path)) == {"train": {"0": [CAT]}, "val": {"0": [DOG]}}
+
+
+def test_a_format_can_be_chosen(tmp_path):
+    write(image(tmp_path / "a.jpg").with_suffix(".xml"), voc_xml([CAT]))
+    write(tmp_path / "a.txt", yolo_text([DOG]))
+    assert read_folder(tmp_path).classes == ["cat"]
+    assert read_folder(tmp_path, "yolo").classes == ["1"]
+    with pytest.raises(UserError, match="no labels in the format COCO"):
+        read_folder(tmp_path, "coco")
+
+
+def test_a_missing_validation_split_comes_out_of_train_and_not_test(tmp_path):
+    for index in range(11):
+        file = image(tmp_path / ("train" if index else "test") / f"{index}.jpg")
+        write(file.with_suffix(".xml"), voc_xml([CAT]))
+    first, second = read_folder(tmp_path), read_folder(tmp_path)
+    second.splits["train"].reverse()
+    for data in (first, second):
+        hold_out_validation(data, 0.2)
+    stems = understood(first)
+    assert stems == understood(second)
+    assert (len(stems["train"].keys() - stems["val"].keys()), len(stems["val"])) == (8, 2)
+    assert list(stems["test"]) == ["0"]
+    assert "2 of the 10 training images" in first.notes[0]
+
+
+def test_official_coco(tmp_path):
+    coco_2017(tmp_path)
+    labels = tmp_path / "annotations" / "instances_val2017.json"
+    document = json.loads(labels.read_text())
+    document["annotations"][0] |= {"iscrowd": 1, "area": 7.5}
+    write(labels, json.dumps(document))
+    data = official.read_coco(tmp_path, ["train", "val"])
+    assert understood(data) == CONTENT
+    (record,) = data.splits["val"]
+    assert (record.image_id, record.truth.crowd.tolist(), record.truth.areas.tolist()) == (
+        40,
+        [True],
+        [7.5],
+    )
+    labels.unlink()
+    with pytest.raises(UserError, match=r"instances_val2017\.json is missing. Unpack"):
+        official.read_coco(tmp_path, ["val"])
+
+
+def test_official_voc(tmp_path):
+    for year, listing, stem in (
+        ("2007", "trainval", "a"),
+        ("2012", "trainval", "b"),
+        ("2007", "test", "c"),
+    ):
+        folder = tmp_path / "VOCdevkit" / f"VOC{year}"
+        image(folder / "JPEGImages" / f"{stem}.jpg")
+        write(
+            folder / "Annotations" / f"{stem}.xml", voc_xml([CAT], extra="<difficult>1</difficult>")
+        )
+        write(folder / "ImageSets" / "Main" / f"{listing}.txt", stem)
+    data = official.read_voc(tmp_path, ["train", "val"])
+    from_zero = [("cat", (9, 4, 30, 25))]
+    assert understood(data) == {"train": {"a": from_zero, "b": from_zero}, "val": {"c": from_zero}}
+    assert data.splits["val"][0].truth.difficult.tolist() == [True]
+
+
+@pytest.mark.parametrize(
+    ("name", "classes", "images", "problems"),
+    [
+        ("bccd", 3, {"train": 205, "val": 87, "test": 72}, 2),
+        ("aquarium", 7, {"train": 448, "val": 127, "test": 63}, 2),
+        ("chess_sample", 13, {"train": 5, "val": 2, "test": 2}, 0),
+        ("cards_sample", 5, {"train": 8, "test": 4}, 0),
+    ],
+)
+def test_public_data_sets(shared_data, name, classes, images, problems):
+    data = read_folder(shared_data / name)
+    assert {split: len(records) for split, records in data.splits.items()} == images
+    assert (len(data.classes), len(data.problems)) == (classes, problems)

@@ -1,0 +1,73 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import strategies as st
+
+from fusedet.bench.parity import deviations, relative_error
+from fusedet.ops.tensors import FLOAT_DTYPES
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+LAYOUTS = ("channels_last", "contiguous", "sliced", "misaligned")
+
+dtypes = st.sampled_from(FLOAT_DTYPES)
+layouts = st.sampled_from(LAYOUTS)
+seeds = st.integers(0, 2**31)
+channel_counts = st.one_of(st.integers(1, 40), st.sampled_from([8, 16, 64, 65, 264, 300]))
+
+
+def golden_cases(prefix, count):
+    paths = sorted(GOLDEN.glob(f"{prefix}_*.npz"))
+    assert len(paths) == count
+    return pytest.mark.parametrize("file", paths, ids=lambda path: path.stem)
+
+
+def load_golden(file, dtype, device):
+    case = dict(np.load(file))
+    attrs = json.loads(str(case.pop("attrs")))
+    return {key: torch.from_numpy(value).to(device, dtype) for key, value in case.items()}, attrs
+
+
+def golden_tolerance(attrs, dtype):
+    """The agreement that the vectors' authors state for float64, and a hundred float32 steps."""
+    exact = attrs["dtype"] == "float64" and dtype == torch.float64
+    return 1e-12 if exact else 100 * torch.finfo(torch.float32).eps
+
+
+def assert_near(actual, expected, tolerance, name=""):
+    assert relative_error(actual.detach(), expected.detach().double()) <= tolerance, name
+
+
+def assert_parity(operator, inputs, upstream):
+    assert [d for d in deviations(operator, inputs, upstream) if not d.passes] == []
+
+
+def arranged(x, layout):
+    """The same values in another place in memory."""
+    last = x.movedim(1, -1)
+    if layout == "contiguous":
+        return x.contiguous()
+    if layout == "sliced":
+        wider = x.new_zeros(*last.shape[:-1], 2 * last.shape[-1] + 1)
+        return wider[..., 1::2].copy_(last).movedim(-1, 1)
+    offset = int(layout == "misaligned")
+    return x.new_empty(x.numel() + offset)[offset:].view(last.shape).copy_(last).movedim(-1, 1)
+
+
+def randn(*shape, dtype=torch.float32, device="cpu"):
+    """The same values on every device."""
+    return torch.randn(shape, dtype=torch.float64).to(device, dtype)
+
+
+def paddle_norm_settings(attrs):
+    """Paddle rounds both to float32, and its momentum weighs the old value."""
+    momentum, eps = (float(np.float32(attrs[key])) for key in ("momentum", "epsilon"))
+    return {"momentum": 1 - momentum, "eps": eps}
+
+
+def unbiased_running_var(before, after, momentum, count):
+    """Paddle's updated running variance, as it would be had Paddle used the unbiased one."""
+    kept = (1 - momentum) * before
+    return kept + (after - kept) * count / (count - 1)

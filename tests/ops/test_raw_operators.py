@@ -1,0 +1,126 @@
+import pytest
+import torch
+
+from fusedet import nn, ops
+from fusedet.ops.schemas import SCHEMAS, kernels
+from tests.ops.support import arranged, randn
+from tests.programs import run_python
+from tests.targets import NEEDS_GPU
+
+
+def sample_arguments(device):
+    ops.resolve_backend(device)
+    x, other = (arranged(randn(2, 11, 3, 4, device=device), "channels_last") for _ in range(2))
+    stats, vector = randn(2, 11, device=device), randn(11, device=device).abs()
+    mask = torch.randint(256, (24, 2), dtype=torch.uint8, device=device)
+    return {
+        "batch_norm_stats": [(x, None, None, 0.1, 1e-5), (x, vector, vector + 1, 0.1, 1e-5)],
+        "batch_norm_apply": [
+            (x, stats, vector, vector, other, stats, vector, vector, 1, True),
+            (x, stats, None, None, None, None, None, None, 0, False),
+        ],
+        "batch_norm_grad_sums": [(other, mask, x, stats), (other, None, x, stats)],
+        "batch_norm_grad_input": [
+            (other, mask, x, stats, vector, stats, 24, True),
+            (other, None, x, stats, None, None, 24, False),
+        ],
+        "add_masked_grad_": [(x, other, mask)],
+    }
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_opcheck(device, name):
+    for arguments in sample_arguments(device)[name]:
+        results = torch.library.opcheck(getattr(kernels, name).default, arguments)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_a_tensor_that_is_too_small_is_refused(device, name):
+    arguments = sample_arguments(device)[name][0 if name != "batch_norm_stats" else 1]
+    for index, argument in enumerate(arguments):
+        if isinstance(argument, torch.Tensor) and index > 0:
+            smaller = argument[..., :-1].clone()
+            with pytest.raises(RuntimeError, match="fusedet: "):
+                getattr(kernels, name)(*arguments[:index], smaller, *arguments[index + 1 :])
+
+
+def test_another_layout_is_refused(device):
+    ops.resolve_backend(device)
+    with pytest.raises(RuntimeError, match="x must be dense and channels-last"):
+        kernels.batch_norm_stats(randn(2, 3, 4, 4, device=device), None, None, 0.1, 0)
+
+
+def small_network():
+    layers = [nn.BatchNormAct2d(8), nn.BasicBlock(8, 8), nn.BasicBlock(8, 16, 2)]
+    return torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+
+COMPILED_FIRST = """
+import copy, sys, torch
+from fusedet import ops
+from fusedet.ops import switch
+from tests.ops.test_raw_operators import small_network
+
+ops.set_backend("fused")
+model = small_network()
+twin, x = copy.deepcopy(model), torch.randn(2, 8, 6, 6)
+assert not switch._failures, "the kernels must not be loaded yet"
+y = torch.compile(model, fullgraph=True, backend=sys.argv[1])(x)
+assert switch._failures == {"cpu": None}
+expected = twin(x)
+y.square().sum().backward()
+expected.square().sum().backward()
+torch.testing.assert_close(y, expected)
+torch.testing.assert_close(model.state_dict(), twin.state_dict())
+torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, twin)))
+print("equal")
+"""
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_a_process_whose_first_call_is_compiled(compiler):
+    assert "equal" in run_python(COMPILED_FIRST, compiler).stdout
+
+
+def test_compiled_code_follows_the_switch():
+    graphs = []
+    compiled = torch.compile(
+        lambda x: ops.batch_norm_act(x, None, None),
+        backend=lambda graph, _: graphs.append(graph.print_readable(False)) or graph,
+        fullgraph=True,
+    )
+    for path in ("fused", "reference"):
+        with ops.backend(path):
+            compiled(torch.randn(4, 3))
+    assert ["fusedet.batch_norm_apply" in graph for graph in graphs] == [True, False]
+
+
+@NEEDS_GPU
+def test_a_step_can_be_captured_on_a_side_stream():
+    model = small_network().cuda()
+    x = randn(2, 8, 6, 6, device="cuda")
+
+    def step():
+        return torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(captured, step())
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_kernels_run_on_the_tensors_device():
+    x = randn(64, 24)
+    y = ops.batch_norm_act(x.to("cuda:1"), None, None)
+    torch.testing.assert_close(y.cpu(), ops.batch_norm_act(x, None, None))

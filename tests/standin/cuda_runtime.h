@@ -1,0 +1,163 @@
+// As much of CUDA as the kernels use, on the host.
+//
+// Blocks run one after another. A block's threads are fibers that switch only at barriers and
+// shuffles. That checks indexing, reductions and launch limits, and nothing about speed or races.
+#pragma once
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#define __global__
+#define __device__
+#define __host__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __shared__ static
+
+using std::max;
+using std::min;
+
+struct dim3 {
+  unsigned x, y, z;
+  dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+// The build traps misaligned accesses, as a GPU does.
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration, cudaErrorLaunchFailure };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+using cudaStream_t = struct CUstream*;
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  cudaStream_t stream;
+};
+
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorInvalidConfiguration ? "invalid launch configuration"
+                                                : "a barrier or shuffle that not all threads reach";
+}
+
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+// Few enough that small tensors loop, and enough that a reduction has more blocks than a warp.
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = 19;
+  return cudaSuccess;
+}
+
+namespace standin {
+
+constexpr int kWarp = 32, kMaxThreads = 1024, kStackBytes = 1 << 16;
+
+enum class State { kRunning, kAtBarrier, kAtShuffle, kDone };
+
+struct Fiber {
+  ucontext_t context;
+  State state;
+  uint64_t offered;
+  std::unique_ptr<char[]> stack;
+};
+
+inline Fiber fibers[kMaxThreads];
+inline ucontext_t scheduler;
+inline int current;
+inline std::function<void()> kernel_call;
+
+inline void pause(State state) {
+  fibers[current].state = state;
+  swapcontext(&fibers[current].context, &scheduler);
+}
+
+inline void start(Fiber& fiber) {
+  if (!fiber.stack) fiber.stack.reset(new char[kStackBytes]);
+  getcontext(&fiber.context);
+  fiber.context.uc_stack.ss_sp = fiber.stack.get();
+  fiber.context.uc_stack.ss_size = kStackBytes;
+  fiber.state = State::kRunning;
+  void (*body)() = [] {
+    kernel_call();
+    pause(State::kDone);
+  };
+  makecontext(&fiber.context, body, 0);
+}
+
+inline int count(int begin, int end, State state) {
+  return std::count_if(fibers + begin, fibers + end, [&](Fiber& f) { return f.state == state; });
+}
+
+inline void release(int begin, int end) {
+  for (int i = begin; i < end; ++i) {
+    if (fibers[i].state != State::kDone) fibers[i].state = State::kRunning;
+  }
+}
+
+// False if the block deadlocks.
+inline bool run_block(int threads) {
+  for (int i = 0; i < threads; ++i) start(fibers[i]);
+  while (count(0, threads, State::kRunning) > 0) {
+    for (current = 0; current < threads; ++current) {
+      if (fibers[current].state != State::kRunning) continue;
+      threadIdx = dim3(current % blockDim.x, current / blockDim.x % blockDim.y,
+                       current / blockDim.x / blockDim.y);
+      swapcontext(&scheduler, &fibers[current].context);
+    }
+    for (int warp = 0; warp + kWarp <= threads; warp += kWarp) {
+      if (count(warp, warp + kWarp, State::kAtShuffle) == kWarp) release(warp, warp + kWarp);
+    }
+    if (count(0, threads, State::kAtBarrier) + count(0, threads, State::kDone) == threads)
+      release(0, threads);
+  }
+  return count(0, threads, State::kDone) == threads;
+}
+
+}  // namespace standin
+
+inline void __syncthreads() { standin::pause(standin::State::kAtBarrier); }
+
+// The whole warp has to take part.
+template <typename T>
+T __shfl_down_sync(unsigned, T value, int distance) {
+  using namespace standin;
+  std::memcpy(&fibers[current].offered, &value, sizeof(T));
+  pause(State::kAtShuffle);
+  if (current % kWarp + distance < kWarp)
+    std::memcpy(&value, &fibers[current + distance].offered, sizeof(T));
+  pause(State::kAtShuffle);
+  return value;
+}
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments&&... arguments) {
+  gridDim = config->gridDim;
+  blockDim = config->blockDim;
+  const uint64_t threads = uint64_t(blockDim.x) * blockDim.y * blockDim.z;
+  const uint64_t blocks = uint64_t(gridDim.x) * gridDim.y * gridDim.z;
+  if (threads == 0 || threads > standin::kMaxThreads || blockDim.z > 64 || blocks == 0 ||
+      gridDim.x > INT32_MAX || gridDim.y > 65535 || gridDim.z > 65535) {
+    return cudaErrorInvalidConfiguration;
+  }
+  standin::kernel_call = [&] { kernel(arguments...); };
+  for (uint64_t block = 0; block < blocks; ++block) {
+    blockIdx =
+        dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
+    if (!standin::run_block(threads)) return cudaErrorLaunchFailure;
+  }
+  return cudaSuccess;
+}

@@ -1,0 +1,80 @@
+"""Where the kernels can run: each parity test takes a `target` and runs on all of them."""
+
+import dataclasses
+import functools
+import platform
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusedet.ops import builder
+from fusedet.ops.schemas import SCHEMAS
+
+CPU_SOURCES = sorted(builder.SOURCES.glob("cpu/*.cpp"))
+STANDIN = Path(__file__).parent / "standin"
+# Other builds of the kernels, which register under their own names: sources and flags.
+BUILDS = {
+    "standin": (
+        sorted(builder.SOURCES.glob("cuda/*.cu")),
+        [
+            *("-O1", "-xc++", f"-I{STANDIN}", "-fno-strict-aliasing"),
+            *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
+        ],
+    ),
+    # Registers of 16 bytes and no intrinsics, as on NEON.
+    "baseline": (CPU_SOURCES, ["-O2"]),
+    "avx2": (CPU_SOURCES, ["-O2", "-mavx2", "-mfma"]),
+}
+HAS_AVX2 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+TARGETS = [
+    "cpu",
+    "standin",
+    pytest.param("cuda", marks=NEEDS_GPU),
+    pytest.param("baseline", marks=pytest.mark.slow),
+    pytest.param(
+        "avx2", marks=[pytest.mark.slow, pytest.mark.skipif(not HAS_AVX2, reason="needs AVX2")]
+    ),
+]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+
+    @property
+    def device(self):
+        return torch.device("cuda" if self.name == "cuda" else "cpu")
+
+    def active(self):
+        """While this lasts, the fused path runs on the target's kernels."""
+        return _Redirect(_operators_of(self.name)) if self.name in BUILDS else nullcontext()
+
+
+@functools.cache
+def _operators_of(build):
+    namespace = f"fusedet_{build}"
+    for name, schema in SCHEMAS.items():
+        torch.library.define(f"{namespace}::{name}", schema)
+    sources, flags = BUILDS[build]
+    # The stand-in's headers are not among the sources that the cache is keyed on.
+    headers = "".join(path.read_text() for path in sorted(STANDIN.glob("*.h")))
+    recipe = builder.host_recipe(build, sources, flags, f"-DFUSEDET_NAMESPACE={namespace}")
+    builder.load(dataclasses.replace(recipe, identity=recipe.identity + headers))
+    return getattr(torch.ops, namespace)
+
+
+class _Redirect(TorchDispatchMode):
+    def __init__(self, operators):
+        super().__init__()
+        self.operators = operators
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "fusedet":
+            func = getattr(self.operators, func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))

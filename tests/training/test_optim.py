@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from fusedet.training import optim
+from fusedet.training.config import OptimConfig
+from tests.configs import compose
+
+
+def config(*overrides):
+    return OptimConfig(**compose("data=folder", *overrides)["optim"])
+
+
+def test_the_rate_follows_the_batch_size():
+    assert optim.peak_rate(config(), 32) == pytest.approx(2e-3)
+    assert optim.peak_rate(config("optim=sgd"), 128) == pytest.approx(1e-2)
+
+
+def test_warm_up_then_cosine():
+    factors = [optim.rate_factor(config(), step, 1000) for step in (0, 24, 500, 999)]
+    assert factors == pytest.approx([1 / 50, 0.5, 0.5, 0], abs=1e-3)
+
+
+def test_a_short_run_shortens_its_warm_up():
+    assert optim.rate_factor(config("optim.schedule=step"), 1, 10) == 1
+
+
+def test_mlperfs_rate_falls_at_epochs_40_and_50():
+    recipe = compose("experiment=mlperf_coco")
+    settings, steps = OptimConfig(**recipe["optim"]), 1000 * recipe["trainer"]["max_epochs"]
+    peak = optim.peak_rate(settings, recipe["data"]["batch_size"])
+    rates = [peak * optim.rate_factor(settings, s, steps) for s in (39_999, 40_000, 49_999, 50_000)]
+    assert rates == pytest.approx([2.5e-3, 2.5e-4, 2.5e-4, 2.5e-5])
+
+
+def test_biases_do_not_decay_by_default():
+    groups = optim.make_optimizer(torch.nn.Linear(3, 2), config(), fused=False).param_groups
+    assert [(g["params"][0].dim(), g["weight_decay"]) for g in groups] == [(2, 0.05), (1, 0)]
