@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from fusedet.bench.parity import deviations, relative_error
+from fusedet.bench.parity import deviations, relative_error, results_of
 from fusedet.ops.tensors import FLOAT_DTYPES
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -71,3 +71,23 @@ def unbiased_running_var(before, after, momentum, count):
     """Paddle's updated running variance, as it would be had Paddle used the unbiased one."""
     kept = (1 - momentum) * before
     return kept + (after - kept) * count / (count - 1)
+
+
+def assert_repeatable(operator, inputs, upstream):
+    threads = torch.get_num_threads()
+    runs = []
+    try:
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
+            runs.append(results_of(operator, inputs, upstream, "fused"))
+    finally:
+        torch.set_num_threads(threads)
+    for run in runs[1:]:
+        torch.testing.assert_close(run, runs[0], rtol=0, atol=0)
+
+
+def huge_images(device):
+    """Zeros, but for the last image, which lies wholly beyond element 2^31 and is ones."""
+    x = torch.zeros(513, 256, 256, 64, dtype=torch.bfloat16, device=device)
+    x[-1] = 1
+    return x.permute(0, 3, 1, 2).detach()

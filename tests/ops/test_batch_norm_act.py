@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -220,23 +222,8 @@ def test_every_16_bit_value_is_read_and_rounded_as_pytorch_does(target, dtype):
 def test_same_bits_on_every_run_and_thread_count(device):
     x, upstream = (randn(8, 48, 33, 33, device=device) for _ in range(2))
     inputs = {"x": x, "weight": randn(48, device=device)}
-    threads = torch.get_num_threads()
-    runs = []
-    try:
-        for count in (1, 2, 3):
-            torch.set_num_threads(count)
-            runs.append(
-                results_of(
-                    lambda x, weight: ops.batch_norm_act(x, None, None, weight),
-                    inputs,
-                    upstream,
-                    "fused",
-                )
-            )
-    finally:
-        torch.set_num_threads(threads)
-    for run in runs[1:]:
-        torch.testing.assert_close(run, runs[0], rtol=0, atol=0)
+    operator = partial(ops.batch_norm_act, running_mean=None, running_var=None)
+    support.assert_repeatable(operator, inputs, upstream)
 
 
 def test_layout_is_kept_and_channels_last_is_not_copied(device):

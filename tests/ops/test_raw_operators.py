@@ -13,7 +13,17 @@ def sample_arguments(device):
     x, other = (arranged(randn(2, 11, 3, 4, device=device), "channels_last") for _ in range(2))
     stats, vector = randn(2, 11, device=device), randn(11, device=device).abs()
     mask = torch.randint(256, (24, 2), dtype=torch.uint8, device=device)
+    filter_, geometry = randn(11, 1, 3, 3, device=device), ([1, 1], [1, 1], [1, 1])
+    pooled, argmax = kernels.spp_forward(x, 2, True)
     return {
+        "depthwise_forward": [
+            (x, filter_, vector, *geometry),
+            (x, filter_, None, [2, 1], [1, 0], [2, 1]),
+        ],
+        "depthwise_grad_input": [(other, filter_, x.shape, *geometry)],
+        "depthwise_grad_filter": [(other, x, filter_.shape, *geometry)],
+        "spp_forward": [(x, 3, True), (x, 1, False)],
+        "spp_backward": [(pooled, argmax, x.shape, 2), (pooled, None, x.shape, 2)],
         "batch_norm_stats": [(x, None, None, 0.1, 1e-5), (x, vector, vector + 1, 0.1, 1e-5)],
         "batch_norm_apply": [
             (x, stats, vector, vector, other, stats, vector, vector, 1, True),
@@ -40,7 +50,7 @@ def test_a_tensor_that_is_too_small_is_refused(device, name):
     arguments = sample_arguments(device)[name][0 if name != "batch_norm_stats" else 1]
     for index, argument in enumerate(arguments):
         if isinstance(argument, torch.Tensor) and index > 0:
-            smaller = argument[..., :-1].clone()
+            smaller = argument[:-1].clone()
             with pytest.raises(RuntimeError, match="fusedet: "):
                 getattr(kernels, name)(*arguments[:index], smaller, *arguments[index + 1 :])
 
@@ -53,6 +63,7 @@ def test_another_layout_is_refused(device):
 
 def small_network():
     layers = [nn.BatchNormAct2d(8), nn.BasicBlock(8, 8), nn.BasicBlock(8, 16, 2)]
+    layers += [nn.DepthwiseConv2d(16, 3, padding=1, multiplier=2), nn.SpatialPyramidPool(2)]
     return torch.nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
 

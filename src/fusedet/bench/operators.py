@@ -7,6 +7,7 @@ import argparse
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from rich.console import Console
@@ -41,7 +42,31 @@ def norm_cases(random: Random, batch: int) -> Iterator[Case]:
     )
 
 
-CASES = {"norm": norm_cases}
+def depthwise_cases(random: Random, batch: int) -> Iterator[Case]:
+    for channels, side, size, stride, multiplier in (
+        (128, 75, 3, 1, 1),
+        (128, 75, 3, 2, 1),
+        (256, 38, 3, 1, 1),
+        (256, 38, 5, 1, 1),
+        (128, 38, 3, 1, 2),
+    ):
+        setting = f"{batch}x{channels}x{side}x{side}, {size}x{size}"
+        setting += f", stride {stride}" * (stride > 1) + f", multiplier {multiplier}" * (
+            multiplier > 1
+        )
+        function = partial(ops.depthwise_conv2d, stride=stride, padding=size // 2)
+        inputs = (random(batch, channels, side, side), random(channels * multiplier, 1, size, size))
+        yield Case("depthwise", setting, function, inputs)
+
+
+def spp_cases(random: Random, batch: int) -> Iterator[Case]:
+    for pooling_type in ("max", "avg"):
+        function = partial(ops.spp, pyramid_height=3, pooling_type=pooling_type)
+        setting = f"{batch}x256x38x38, height 3, {pooling_type}"
+        yield Case("SPP", setting, function, [random(batch, 256, 38, 38)])
+
+
+CASES = {"norm": norm_cases, "depthwise": depthwise_cases, "spp": spp_cases}
 
 
 def training_step(case: Case, path: Backend, layout: torch.memory_format) -> Step:

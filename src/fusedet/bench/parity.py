@@ -123,4 +123,35 @@ def _block_case(random: Operator, channels: int) -> tuple[Operator, dict[str, Te
     }
 
 
-_CASES = {"batch_norm_act": _norm_case, "basic_block": _block_case}
+def _depthwise_case(random: Operator, channels: int) -> tuple[Operator, dict[str, Tensor]]:
+    def operator(x: Tensor, small: Tensor, large: Tensor, uneven: Tensor) -> Tensor:
+        results = [
+            ops.depthwise_conv2d(x, weight, stride=stride, padding=1).flatten(1)
+            for weight in (small, large, uneven)
+            for stride in (1, 2)
+        ]
+        return torch.cat(results, dim=1)
+
+    shapes = {
+        "small": (channels, 1, 3, 3),
+        "large": (2 * channels, 1, 5, 5),
+        "uneven": (channels, 1, 2, 4),
+    }
+    return operator, {
+        name: random(*shape) for name, shape in (shapes | {"x": (2, channels, 13, 11)}).items()
+    }
+
+
+def _spp_case(random: Operator, channels: int) -> tuple[Operator, dict[str, Tensor]]:
+    def operator(x: Tensor) -> Tensor:
+        return torch.cat([ops.spp(x, 3, pooling_type) for pooling_type in ("max", "avg")], dim=1)
+
+    return operator, {"x": random(2, channels, 13, 5)}
+
+
+_CASES = {
+    "batch_norm_act": _norm_case,
+    "basic_block": _block_case,
+    "depthwise_conv2d": _depthwise_case,
+    "spp": _spp_case,
+}

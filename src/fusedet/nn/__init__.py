@@ -2,5 +2,7 @@
 
 from fusedet.nn.basic_block import BasicBlock
 from fusedet.nn.batch_norm_act import BatchNormAct2d
+from fusedet.nn.depthwise_conv2d import DepthwiseConv2d
+from fusedet.nn.spatial_pyramid_pool import SpatialPyramidPool
 
-__all__ = ["BasicBlock", "BatchNormAct2d"]
+__all__ = ["BasicBlock", "BatchNormAct2d", "DepthwiseConv2d", "SpatialPyramidPool"]

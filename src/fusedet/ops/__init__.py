@@ -2,6 +2,8 @@
 
 from fusedet.ops.basic_block import ConvNorm, basic_block
 from fusedet.ops.batch_norm_act import batch_norm_act
+from fusedet.ops.depthwise_conv2d import depthwise_conv2d
+from fusedet.ops.spp import spp
 from fusedet.ops.switch import backend, resolve_backend, set_backend
 from fusedet.ops.toolchain import KernelsUnavailableError
 
@@ -11,6 +13,8 @@ __all__ = [
     "backend",
     "basic_block",
     "batch_norm_act",
+    "depthwise_conv2d",
     "resolve_backend",
     "set_backend",
+    "spp",
 ]

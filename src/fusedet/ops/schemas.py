@@ -4,12 +4,13 @@ csrc/kernels/ says what each computes. Activations must be dense and channels-la
 these operators has a gradient of its own.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from fusedet.ops.convolution import Convolution
 from fusedet.ops.tensors import math_dtype, values_per_channel
 
 ShapeRule = TypeVar("ShapeRule", bound=Callable[..., Any])
@@ -30,6 +31,12 @@ def _operator(schema: str) -> Callable[[ShapeRule], ShapeRule]:
         return rule
 
     return define
+
+
+def _image_like(like: Tensor, shape: Sequence[int]) -> Tensor:
+    _, channels, height, width = shape
+    strides = (channels * height * width, 1, channels * width, channels)
+    return like.new_empty_strided(shape, strides)
 
 
 def _per_channel_pair(x: Tensor) -> Tensor:
@@ -74,3 +81,34 @@ def batch_norm_grad_input(
 @_operator("(Tensor(a!) dx, Tensor dy, Tensor mask) -> ()")
 def add_masked_grad_(*_: Any) -> None:
     return None
+
+
+_GEOMETRY = "int[] stride, int[] padding, int[] dilation"
+
+
+@_operator(f"(Tensor x, Tensor filter, Tensor? bias, {_GEOMETRY}) -> Tensor")
+def depthwise_forward(x: Tensor, filter_: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
+    convolution = Convolution._make((*geometry, x.shape[1]))
+    return _image_like(x, convolution.output_shape("filter", x.shape, filter_))
+
+
+@_operator(f"(Tensor dy, Tensor filter, SymInt[] input_size, {_GEOMETRY}) -> Tensor")
+def depthwise_grad_input(dy: Tensor, filter_: Tensor, input_size: Sequence[int], *_: Any) -> Tensor:
+    return _image_like(dy, input_size)
+
+
+@_operator(f"(Tensor dy, Tensor x, SymInt[] filter_size, {_GEOMETRY}) -> Tensor")
+def depthwise_grad_filter(dy: Tensor, x: Tensor, filter_size: Sequence[int], *_: Any) -> Tensor:
+    return dy.new_empty(filter_size)
+
+
+@_operator("(Tensor x, int levels, bool maximum) -> (Tensor, Tensor)")
+def spp_forward(x: Tensor, levels: int, maximum: bool) -> tuple[Tensor, Tensor]:
+    batch, channels, bins = x.shape[0], x.shape[1], (4**levels - 1) // 3
+    argmax = x.new_empty((batch, bins, channels) if maximum else (0,), dtype=torch.int32)
+    return x.new_empty(batch, channels * bins), argmax
+
+
+@_operator("(Tensor dy, Tensor? argmax, SymInt[] input_size, int levels) -> Tensor")
+def spp_backward(dy: Tensor, argmax: Tensor | None, input_size: Sequence[int], *_: Any) -> Tensor:
+    return _image_like(dy, input_size)

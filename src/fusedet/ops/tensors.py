@@ -57,6 +57,12 @@ def check_input(name: str, x: Tensor, ranks: Sequence[int]) -> None:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
 
 
+def check_images(name: str, x: Tensor) -> None:
+    check_input(name, x, ranks=(4,))
+    if x.shape[2] == 0 or x.shape[3] == 0:
+        raise ValueError(f"{name} must have at least one pixel, got shape {list(x.shape)}")
+
+
 def check_tensor(
     name: str, tensor: Tensor, shape: Sequence[int], dtype: torch.dtype, device: torch.device
 ) -> None:

@@ -13,9 +13,10 @@ import torch
 
 from fusedet.errors import UserError
 
+_CXX_CURE = "Set CXX to a working C++20 compiler, such as g++ 12."
 _NVCC_CURE = (
-    "Install the `cuda` extra (`pip install '.[cuda]'` in fusedet's folder), "
-    "or set CUDA_HOME to a matching toolkit."
+    "Set CUDA_HOME to a complete toolkit that knows this GPU, and CXX to a g++ that the toolkit "
+    "supports. For CUDA 13, the `cuda` extra is such a toolkit: pip install '.[cuda]'."
 )
 
 
@@ -37,7 +38,7 @@ def run(command: Sequence[str | Path]) -> str:
         details = [line for line in lines if "error" in line.lower()][:5] or lines[-5:]
         raise KernelsUnavailableError(
             "\n".join([f"{words[0]} failed with status {result.returncode}.", *details])
-            + "\nSet CXX to a working C++20 compiler, such as g++ 11 or clang++ 14 or later."
+            + f"\n{_NVCC_CURE if words[0].endswith('nvcc') else _CXX_CURE}"
         )
     return result.stdout
 

@@ -68,7 +68,7 @@ std::tuple<Tensor, Tensor> apply_op(const Tensor& x, const Tensor& stats,
   const NormCall call(x);
   STD_TORCH_CHECK(0 <= act && act <= int64_t(Activation::kRelu6), "fusedet: unknown activation ",
                   act);
-  const Tensor y = torch::stable::empty_like(x);
+  const Tensor y = call.allocate_like_input();
   const Tensor mask = call.allocate(with_mask ? call.mask_sizes() : Sizes{0}, ScalarType::Byte);
   if (!call.empty()) {
     apply(call.context(), {call.shape, call.matrix("x", x), call.norm(stats, weight, bias),
@@ -96,9 +96,9 @@ std::tuple<Tensor, Tensor> grad_input_op(const Tensor& dy, const OptionalTensor&
                                          const OptionalTensor& weight, const OptionalTensor& sums,
                                          int64_t count, bool with_residual) {
   const NormCall call(x);
-  const Tensor dx = torch::stable::empty_like(x);
+  const Tensor dx = call.allocate_like_input();
   const Tensor dresidual =
-      with_residual ? torch::stable::empty_like(x) : call.allocate({0}, x.scalar_type());
+      with_residual ? call.allocate_like_input() : call.allocate({0}, x.scalar_type());
   if (!call.empty()) {
     grad_input(call.context(),
                {call.shape, call.matrix("dy", dy), call.mask(mask), call.matrix("x", x),

@@ -9,6 +9,10 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include <optional>
 #include <vector>
 
@@ -36,6 +40,9 @@ using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using Sizes = std::vector<int64_t>;
 
+// Kernels index within one image's plane in 32 bits, and everything else in 64.
+constexpr int64_t kMaxSide = 1 << 24, kMaxPixels = INT32_MAX;
+
 inline Sizes sizes_of(const Tensor& tensor) { return tensor.sizes().vec(); }
 
 // Whether the tensor is dense with dimension 1 innermost and the others in their order.
@@ -50,6 +57,19 @@ inline bool is_channels_last(const Tensor& tensor) {
   bool dense = comes_next(1);
   for (int64_t dim = tensor.dim() - 1; dim >= 2; --dim) dense &= comes_next(dim);
   return dense && comes_next(0);
+}
+
+// A large result is fresh memory, and faulting it in 4 KB at a time costs more than computing it.
+inline Tensor prefer_huge_pages(Tensor tensor) {
+#if defined(__linux__) && !defined(FUSEDET_CUDA)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(tensor.data_ptr());
+  const uintptr_t begin = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (start + tensor.numel() * tensor.element_size()) / kHugePage * kHugePage;
+  // Only advice: it may be refused.
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+  return tensor;
 }
 
 // One call of an operator. Its main input sets the element type and the current device.
@@ -74,6 +94,8 @@ class Call {
     return {dtype(), stream};
   }
 
+  ScalarType element_type() const { return input_.scalar_type(); }
+
   ScalarType math_type() const {
     return dtype() == Dtype::kFloat64 ? ScalarType::Double : ScalarType::Float;
   }
@@ -82,7 +104,7 @@ class Call {
   void* activation(const char* name, const OptionalTensor& tensor, const Sizes& sizes) const {
     STD_TORCH_CHECK(!tensor || (tensor->dim() >= 2 && is_channels_last(*tensor)), "fusedet: ", name,
                     " must be dense and channels-last");
-    return memory(name, tensor, sizes, input_.scalar_type());
+    return memory(name, tensor, sizes, element_type());
   }
 
   // The memory of a contiguous tensor; null if it is absent.
@@ -94,6 +116,22 @@ class Call {
 
   Tensor allocate(const Sizes& sizes, ScalarType type) const {
     return torch::stable::new_empty(input_, sizes, type);
+  }
+
+  // A channels-last [N, C, H, W] tensor of the input's type, which is no view of another.
+  Tensor allocate_image(const Sizes& sizes) const {
+    const int64_t strides[] = {sizes[1] * sizes[2] * sizes[3], 1, sizes[1] * sizes[3], sizes[1]};
+    int32_t type, device;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(input_.get(), &type));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(input_.get(), &device));
+    AtenTensorHandle handle;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(4, sizes.data(), strides, type, device,
+                                                    input_.get_device_index(), &handle));
+    return prefer_huge_pages(Tensor(handle));
+  }
+
+  Tensor allocate_like_input() const {
+    return prefer_huge_pages(torch::stable::empty_like(input_));
   }
 
  private:

@@ -56,6 +56,8 @@ struct Vec {
   FUSEDET_VEC_OPERATOR(-)
   FUSEDET_VEC_OPERATOR(*)
 #undef FUSEDET_VEC_OPERATOR
+
+  FUSEDET_INLINE void operator+=(const Vec& other) { *this = *this + other; }
 };
 
 // Reads `count` values from any address; the other lanes are 0.

@@ -38,9 +38,7 @@ struct Column {
         c((int64_t(blockIdx.x) * blockDim.x + threadIdx.x) * kPackSize),
         first_row(int64_t(blockIdx.y) * blockDim.y + threadIdx.y),
         row_step(int64_t(gridDim.y) * blockDim.y),
-        count(c >= shape.channels               ? 0
-              : c + kPackSize <= shape.channels ? kPackSize
-                                                : int(shape.channels - c)) {}
+        count(pack_count(shape.channels, c)) {}
 
   __device__ int64_t row_count() const {
     return count == 0 || first_row >= shape.rows ? 0 : ceil_div(shape.rows - first_row, row_step);

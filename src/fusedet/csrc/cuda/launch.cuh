@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -41,10 +42,30 @@ void launch(Context context, void (*kernel)(Parameters...), Grid grid, const Arg
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
+// Several waves of blocks. A kernel with more work than that loops.
+inline int64_t many_blocks() { return 64 * multiprocessor_count(); }
+
+// The grid for `for_each_index`.
+inline Grid index_grid(int64_t count) {
+  return {dim3(std::min(ceil_div(count, kBlockThreads), many_blocks())), dim3(kBlockThreads)};
+}
+
+template <typename Body>
+__device__ __forceinline__ void for_each_index(int64_t count, const Body& body) {
+  const int64_t step = int64_t(gridDim.x) * blockDim.x;
+  for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < count; i += step) body(i);
+}
+
+// Calls body(T{}).
+template <typename Body>
+void dispatch(Context context, const Body& body) {
+  dispatch_dtype<__half, __nv_bfloat16>(context.dtype, body);
+}
+
 // Calls body(T{}, std::bool_constant<aligned>{}).
 template <typename Body>
 void dispatch(Context context, bool aligned, const Body& body) {
-  dispatch_dtype<__half, __nv_bfloat16>(context.dtype, [&](auto element) {
+  dispatch(context, [&](auto element) {
     if (aligned) {
       body(element, std::true_type{});
     } else {

@@ -25,6 +25,19 @@ struct alignas(16) Pack {
 };
 
 template <typename T>
+__device__ __forceinline__ Pack<T> pack_of(const Math<T> (&values)[kPackSize]) {
+  Pack<T> pack;
+#pragma unroll
+  for (int i = 0; i < kPackSize; ++i) pack.set(i, values[i]);
+  return pack;
+}
+
+// How many of the channels from c on are in the pack: none beyond the last.
+__device__ __forceinline__ int pack_count(int64_t channels, int64_t c) {
+  return c >= channels ? 0 : c + kPackSize <= channels ? kPackSize : int(channels - c);
+}
+
+template <typename T>
 __device__ __forceinline__ Math<T> element(const void* tensor, int64_t index) {
   return Math<T>(static_cast<const T*>(tensor)[index]);
 }

@@ -1,0 +1,154 @@
+// Image rows, copied into the form that a convolution's inner loop wants.
+//
+// A staged row is of type Math<T>, has zeros for its padding, and holds whole vectors. So the loops
+// over it have no branches and serve every element type, and memory is read in one straight stream.
+#pragma once
+
+#include <vector>
+
+#include "cpu/vec.h"
+
+namespace fusedet {
+
+// The distance between staged pixels. An odd number of vectors spreads them over the cache's sets.
+inline int64_t pixel_pitch(int64_t channels) { return (ceil_div(channels, kWidth) | 1) * kWidth; }
+
+// Zeros that start on a cache line.
+template <typename M>
+class AlignedBuffer {
+ public:
+  explicit AlignedBuffer(int64_t size) : vectors_(ceil_div(size, kWidth)) {}
+
+  M* data() { return reinterpret_cast<M*>(vectors_.data()); }
+  const M* data() const { return reinterpret_cast<const M*>(vectors_.data()); }
+
+ private:
+  std::vector<Vec<M>> vectors_;
+};
+
+struct RowLayout {
+  int64_t columns, channels;
+  int repeats;          // how often each channel stands in a staged pixel
+  int64_t left, right;  // zero pixels on either side
+};
+
+// Keeps the latest `slots` rows of a dense [rows, columns, channels] tensor.
+template <typename T>
+class StagedRows {
+ public:
+  using M = Math<T>;
+
+  StagedRows(const void* tensor, RowLayout layout, int64_t slots)
+      : tensor_(static_cast<const T*>(tensor)),
+        layout_(layout),
+        pitch_(pixel_pitch(layout.channels * layout.repeats)),
+        row_size_((layout.left + layout.columns + layout.right) * pitch_),
+        held_(slots, -1),
+        buffer_((slots + 1) * row_size_),
+        pixel_(pitch_) {}
+
+  // Points at the row's column 0.
+  const M* row(int64_t index) {
+    const int64_t slot = index % int64_t(held_.size());
+    M* staged = start_of(slot);
+    if (held_[slot] != index) stage(tensor_ + index * layout_.columns * layout_.channels, staged);
+    held_[slot] = index;
+    return staged;
+  }
+
+  const M* zero_row() { return start_of(held_.size()); }
+
+  // The memory that `row(index)` reads, for prefetching.
+  const T* source(int64_t index) const {
+    return tensor_ + index * layout_.columns * layout_.channels;
+  }
+
+ private:
+  M* start_of(int64_t slot) { return buffer_.data() + slot * row_size_ + layout_.left * pitch_; }
+
+  void stage(const T* source, M* target) {
+    const int64_t channels = layout_.channels;
+    for (int64_t column = 0; column < layout_.columns;
+         ++column, source += channels, target += pitch_) {
+      M* widened = layout_.repeats == 1 ? target : pixel_.data();
+      for_each_vector(channels, [=](int64_t c, int count) FUSEDET_LAMBDA {
+        store(widened + c, load(source + c, count));
+      });
+      if (layout_.repeats == 2) {
+        repeat(widened, 2, target);  // The constant makes this loop a vector one.
+      } else if (layout_.repeats > 2) {
+        repeat(widened, layout_.repeats, target);
+      }
+    }
+  }
+
+  FUSEDET_INLINE void repeat(const M* __restrict source, int times, M* __restrict target) const {
+    for (int64_t c = 0; c < layout_.channels; ++c) {
+      for (int copy = 0; copy < times; ++copy) target[c * times + copy] = source[c];
+    }
+  }
+
+  const T* tensor_;
+  RowLayout layout_;
+  int64_t pitch_, row_size_;
+  std::vector<int64_t> held_;
+  AlignedBuffer<M> buffer_, pixel_;
+};
+
+// Where the rows of a dense [rows, columns, channels] result are computed.
+//
+// That is the result itself if it holds whole vectors of Math<T>. Otherwise it is a staged row,
+// which `finish` narrows after it has added up each channel's `repeats` neighbouring values.
+template <typename T>
+class ResultRows {
+ public:
+  using M = Math<T>;
+
+  ResultRows(void* tensor, int64_t columns, int64_t channels, int repeats)
+      : tensor_(static_cast<T*>(tensor)),
+        columns_(columns),
+        channels_(channels),
+        repeats_(repeats),
+        direct_(std::is_same_v<T, M> && repeats == 1 && channels % kWidth == 0),
+        pitch_(direct_ ? channels : pixel_pitch(channels * repeats)),
+        buffer_(direct_ ? 0 : columns * pitch_),
+        pixel_(pitch_) {}
+
+  int64_t pitch() const { return pitch_; }
+
+  M* start(int64_t index) { return direct_ ? reinterpret_cast<M*>(row(index)) : buffer_.data(); }
+
+  void finish(int64_t index) {
+    if (direct_) return;
+    T* target = row(index);
+    for (int64_t column = 0; column < columns_; ++column, target += channels_) {
+      const M* values = buffer_.data() + column * pitch_;
+      if (repeats_ > 1) values = repeats_ == 2 ? add_up(values, 2) : add_up(values, repeats_);
+      for_each_vector(channels_, [=](int64_t c, int count) FUSEDET_LAMBDA {
+        store(target + c, load(values + c), count);
+      });
+    }
+  }
+
+ private:
+  T* row(int64_t index) const { return tensor_ + index * columns_ * channels_; }
+
+  FUSEDET_INLINE const M* add_up(const M* __restrict values, int times) {
+    M* __restrict sums = pixel_.data();
+    for (int64_t c = 0; c < channels_; ++c) {
+      M sum = values[c * times];
+      for (int copy = 1; copy < times; ++copy) sum += values[c * times + copy];
+      sums[c] = sum;
+    }
+    return sums;
+  }
+
+  T* tensor_;
+  int64_t columns_, channels_;
+  int repeats_;
+  bool direct_;
+  int64_t pitch_;
+  AlignedBuffer<M> buffer_, pixel_;
+};
+
+}  // namespace fusedet

@@ -1,0 +1,34 @@
+"""Depthwise convolution."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedet import ops
+from fusedet.ops.tensors import Pair, as_pair
+
+
+class DepthwiseConv2d(nn.Conv2d):
+    """`nn.Conv2d(channels, channels * multiplier, groups=channels)`, with its keys."""
+
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: int | Pair,
+        stride: int | Pair = 1,
+        padding: int | Pair = 0,
+        dilation: int | Pair = 1,
+        *,
+        multiplier: int = 1,
+        bias: bool = True,
+    ) -> None:
+        if not (isinstance(multiplier, int) and multiplier >= 1):
+            raise ValueError(f"multiplier must be an integer of at least 1, got {multiplier!r}")
+        geometry = (kernel_size, stride, as_pair("padding", padding, minimum=0), dilation)
+        super().__init__(channels, channels * multiplier, *geometry, groups=channels, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dim() == 4 and x.shape[1] != self.in_channels:
+            raise ValueError(f"x must have {self.in_channels} channels, got {x.shape[1]}")
+        geometry: Any = (self.stride, self.padding, self.dilation)
+        return ops.depthwise_conv2d(x, self.weight, self.bias, *geometry)
