@@ -10,7 +10,8 @@ batch_size: 8 # per device
 workers: auto
 
 augment:
-  crop: 1.0 # crop, zoom_out and flip are probabilities
+  mosaic: 0.0 # mosaic, crop, zoom_out and flip are probabilities
+  crop: 1.0
   min_crop_side: 0.3
   zoom_out: 0.2
   max_zoom_out: 2.0

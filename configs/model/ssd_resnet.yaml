@@ -7,6 +7,7 @@ defaults:
   - _self_
 
 name: ${hydra:runtime.choices.model}
+task: detect
 pretrained: true # true, false, a hub name or a file
 predictor_gain: 0.1 # a small start leaves less noise to unlearn
 
@@ -14,6 +15,8 @@ anchors:
   scales: [21, 45, 99, 153, 207, 261, 315] # in pixels at reference_size
   ratios: [[2], [2, 3], [2, 3], [2, 3], [2], [2]]
   reference_size: 300
+  one_per_cell: false
+  fit: false # fit the shapes to the training boxes
 
 postprocess:
   score_threshold: 0.01

@@ -8,3 +8,4 @@ decay_norms_and_biases: false
 warmup_steps: 50
 schedule: cosine # cosine or step
 milestones: [0.67, 0.89] # for step: the shares of the run at which the rate falls tenfold
+ema: null # the decay of a weight average, such as 0.999, which is then what gets scored

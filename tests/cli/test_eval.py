@@ -1,11 +1,12 @@
 import json
+import shutil
 
 import pytest
 
 from fusedet.data.shapes import CLASSES
 from fusedet.training.checkpoints import read_checkpoint
 from fusedet.training.config import DataConfig
-from tests.cli.conftest import fusedet, metrics_of
+from tests.cli.conftest import fusedet, metrics_of, train
 
 
 def evaluate(run_dir, *overrides):
@@ -83,3 +84,24 @@ def test_cocos_own_example(tmp_path, shared_data):
     )
     expected = json.loads((folder / "expected.json").read_text())
     assert metrics["coco"] == pytest.approx(expected, abs=1e-12)
+
+
+def test_shapes_can_be_named_as_the_data(tmp_path, trained):
+    assert (
+        evaluate(tmp_path / "out", f"ckpt={trained}", "data=shapes", "data.shapes.train=3")["map"]
+        > 0
+    )
+
+
+def test_only_the_runs_own_data_has_images_held_out(tmp_path, trained):
+    def objects(metrics):
+        return sum(row["objects"] for row in metrics["per_class"].values())
+
+    unsplit = shutil.copytree(shapes_folder(trained) / "val", tmp_path / "unsplit")
+    own = train(tmp_path / "run", "data=folder", "data.root=unsplit", "data.val_fraction=0.1")
+    unsplit.rename("moved")
+    data = ("data=folder", "data.root=moved")
+    assert objects(evaluate(tmp_path / "own", "ckpt=run", *data)) == objects(own)
+    assert objects(evaluate(tmp_path / "new", f"ckpt={trained}", *data)) == objects(
+        metrics_of(trained)
+    )

@@ -48,6 +48,7 @@ def refused(tmp_path, capsys):
         ("trainer.accelerator=abacus", "trainer: .*abacus"),
         ("trainer.precision=bf16-true", "boxes need float32"),
         ("trainer.limit_val_batches=0.01", "leaves none of the 2 batches"),
+        ("+trainer.val_check_interval=100", "an epoch has 3 batches"),
         ("model.pretrained=gone.pth", "model.pretrained: gone.pth is not a file"),
         ("resume=gone", "cannot change when a run is resumed"),
     ],

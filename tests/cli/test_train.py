@@ -116,8 +116,9 @@ def test_early_stopping(tmp_path, capsys):
     assert "Stopped early" in capsys.readouterr().out
 
 
-def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch):
-    expected = train(tmp_path / "whole", "trainer.max_epochs=3")
+@pytest.mark.parametrize("extras", [[], ["optim.ema=0.9", "data.augment.mosaic=0.5"]], ids=str)
+def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch, extras):
+    expected = train(tmp_path / "whole", "trainer.max_epochs=3", *extras)
     save = Checkpoints.on_train_epoch_end
 
     def fail_in_the_second_epoch(self, trainer, task):
@@ -128,7 +129,7 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoints, "on_train_epoch_end", fail_in_the_second_epoch)
         with pytest.raises(OSError, match="power cut"):
-            train(tmp_path / "broken", "trainer.max_epochs=3")
+            train(tmp_path / "broken", "trainer.max_epochs=3", *extras)
     fusedet("train", f"resume={tmp_path / 'broken'}")
     weights = [last_weights(tmp_path / name) for name in ("whole", "broken")]
     torch.testing.assert_close(*weights, rtol=0, atol=0)

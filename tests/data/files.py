@@ -14,9 +14,9 @@ def write(path, text):
     return path
 
 
-def image(path, size=(100, 50), **options):
+def image(path, size=(100, 50), colour="grey"):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size, "grey").save(path, **options)
+    Image.new("RGB", size, colour).save(path)
     return path
 
 

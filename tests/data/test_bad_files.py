@@ -118,12 +118,18 @@ def test_labels_made_without_the_exif_rotation_turn_with_the_image(tmp_path, ori
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
 def test_any_mode_decodes_to_rgb(tmp_path, mode):
     grey = (
-        Image.new("I;16", (8, 8), 153 * 256)
+        Image.new("I;16", (8, 8), 153 * 257)
         if mode == "I;16"
         else Image.new("RGB", (8, 8), (153,) * 3).convert(mode)
     )
     grey.save(tmp_path / "a.tif")
     assert np.array_equal(decode_image(tmp_path / "a.tif"), np.full((8, 8, 3), 153))
+
+
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint16, 4095), (np.float32, 1)])
+def test_images_that_use_little_of_their_range_are_not_black(tmp_path, dtype, white):
+    Image.fromarray(np.array([[0, 0.2 * white, white]], dtype=dtype)).save(tmp_path / "a.tif")
+    assert decode_image(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 51, 255]
 
 
 def test_a_large_photo_is_shrunk_as_it_is_decoded(tmp_path):

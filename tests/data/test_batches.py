@@ -68,7 +68,7 @@ def test_letterboxing_keeps_the_shape_and_maps_back():
 def test_a_sample_depends_on_seed_epoch_and_index_alone(records):
     def drawn(seed, epoch):
         sample = Samples(records, Framing((64, 64)), Augmentation(), seed)[epoch, 0]
-        return (*sample.window, *sample.colour.flat)
+        return (*sample.tiles[0].window, *sample.tiles[0].colour.flat)
 
     assert drawn(0, 0) == drawn(0, 0)
     assert len({drawn(0, 0), drawn(1, 0), drawn(0, 1)}) == 3
@@ -103,3 +103,25 @@ def test_shapes_are_seeded_and_their_splits_differ(tmp_path):
     first = files("first", 0)
     assert first == files("again", 0)
     assert len(set(first + files("other", 1))) == 18
+
+
+@pytest.mark.parametrize("resize", ["stretch", "letterbox"])
+def test_a_mosaics_boxes_stay_on_their_objects(records, resize):
+    samples = Samples(
+        records, Framing((96, 128), resize), GEOMETRY_ONLY.model_copy(update={"mosaic": 0.5})
+    )
+    tile_counts, checked = set(), 0
+    for epoch in range(20):
+        pair = [samples[epoch, 0], samples[epoch, 1]]
+        tile_counts |= {len(sample.tiles) for sample in pair}
+        batch = collate(pair)
+        pictures = to_pictures(render(batch.sources, (96, 128)))
+        for picture, sample in zip(pictures, pair, strict=True):
+            for tile in (tile for tile in sample.tiles if len(tile.boxes)):
+                x0, y0, x1, y1 = (tile.region * [128, 96, 128, 96]).round().astype(int)
+                white = Image.fromarray((picture[y0:y1, x0:x1, 0] > 180).numpy()).getbbox()
+                assert white == pytest.approx(tile.boxes[0] - [x0, y0, x0, y0], abs=1.5)
+                checked += 1
+        assert (batch.targets.labels >= 0).sum() == sum(len(t.boxes) for s in pair for t in s.tiles)
+    assert tile_counts == {1, 4}
+    assert checked > 60

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from fusedet.data import official, read_folder
+from fusedet.data.class_folders import read_class_folders
+from fusedet.data.files import split_named
 from fusedet.data.folder import hold_out_validation
 from fusedet.errors import UserError
 from tests.data.files import CAT, DOG, coco_json, image, understood, voc_xml, write, yolo_text
@@ -174,3 +176,77 @@ def test_public_data_sets(shared_data, name, classes, images, problems):
     data = read_folder(shared_data / name)
     assert {split: len(records) for split, records in data.splits.items()} == images
     assert (len(data.classes), len(data.problems)) == (classes, problems)
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("TrainSet", "train"),
+        ("testset", "test"),
+        ("valImages", "val"),
+        ("VALID", "val"),
+        ("latest", None),
+        ("trainval", None),
+        ("values", None),
+    ],
+)
+def test_split_names(name, split):
+    assert split_named(name) == split
+
+
+def test_a_missing_image_is_not_replaced_by_another_splits_namesake(tmp_path):
+    for name in ("train/0.jpg", "train/1.jpg", "val/1.jpg"):
+        image(tmp_path / name)
+    for split in ("train", "val"):
+        write(tmp_path / f"{split}.json", coco_json({f"{split}/{n}.jpg": [CAT] for n in "01"}))
+    write(tmp_path / "test.json", '{"images": [], "categories": []}')
+    data = read_folder(tmp_path)
+    assert [record.path for record in data.splits["val"]] == [tmp_path / "val" / "1.jpg"]
+    assert "no image val/0.jpg" in data.problems[0]
+
+
+def test_an_image_in_two_splits_is_reported(tmp_path):
+    for split in ("train", "val"):
+        write(tmp_path / f"{split}.json", coco_json({image(tmp_path / "a.jpg").name: [CAT]}))
+    assert "both trained on and held out" in read_folder(tmp_path).problems[0]
+
+
+def test_stray_files_do_not_replace_yolo_labels(tmp_path):
+    ultralytics(tmp_path)
+    write(tmp_path / "images" / "one" / "a.xml", voc_xml([DOG]))
+    write(tmp_path / "labels_old" / "one" / "a.txt", yolo_text([DOG]))
+    image(tmp_path / "images" / "one" / "backgrounds" / "d.jpg")
+    image(tmp_path / "plots" / "e.png")
+    data = read_folder(tmp_path)
+    assert understood(data) == CONTENT | {"train": CONTENT["train"] | {"d": []}}
+    assert "Pascal VOC labels too" in data.notes[1]
+    assert "1 images without labels are left out" in data.notes[2]
+
+
+def test_yolo_pose_labels_give_their_box(tmp_path):
+    write(image(tmp_path / "a.jpg").with_suffix(".txt"), yolo_text([CAT]).strip() + " .9 .9 .8 .8")
+    write(tmp_path / "data.yaml", "names: [cat]\nkpt_shape: [2, 2]")
+    assert understood(read_folder(tmp_path)) == {"train": {"a": [CAT]}}
+
+
+def test_class_lists_that_disagree_are_refused(tmp_path):
+    darknet(tmp_path)
+    write(tmp_path / "obj" / "classes.txt", "dog\ncat")
+    with pytest.raises(UserError, match="number the classes differently"):
+        read_folder(tmp_path)
+
+
+@pytest.mark.parametrize("splits", [[""], ["train", "val"]])
+def test_class_folders(tmp_path, splits):
+    for split in splits:
+        for name in ("train", "bus"):
+            image(tmp_path / split / name / "deeper" / f"{name}.jpg")
+    whole = {name: [(name, (0, 0, 100, 50))] for name in ("train", "bus")}
+    assert understood(read_class_folders(tmp_path)) == {split or "train": whole for split in splits}
+
+
+@pytest.mark.parametrize("layout", [ultralytics, voc_with_lists, labelimg])
+def test_detection_data_is_not_taken_for_class_folders(tmp_path, layout):
+    layout(tmp_path)
+    with pytest.raises(UserError, match="no folders of classes"):
+        read_class_folders(tmp_path)

@@ -69,12 +69,12 @@ def test_an_output_belongs_to_the_anchor_at_its_place():
             "model.backbone.stages.0.width=-1: it must be greater",
         ),
         ("+model.neck.colour=red", "model.neck.colour is not a setting"),
-        ("+model.head.colour=red", "model.head.* 'colour'"),
+        ("+model.head.colour=red", "model.head.colour is not a setting"),
         ("model.neck.first_stride=32", "model.neck: .*backbone ends at stride 8"),
         ("model.anchors.scales=[10,20]", "model.anchors: scales needs one entry more"),
         ("model.postprocess.nms_iou=2", "model.postprocess.nms_iou=2: it must be less than"),
         ("model.head._target_=no.such.Head", "model.head: the class no.such.Head cannot be"),
-        ("model.head._target_=os.system", "os.system must be a subclass of Head"),
+        ("model.head._target_=os.system", "needs a Head here, which os.system is not"),
     ],
 )
 def test_a_bad_part_is_named(override, message):

@@ -11,33 +11,38 @@ from fusedet.models import build_detector, load_pretrained
 from tests.configs import compose
 
 
-def backbone_of(name="ssd_resnet"):
-    return build_detector(compose(f"model={name}")["model"], 2, (64, 64)).backbone
+def model_of(name="ssd_resnet", *overrides):
+    return build_detector(compose(f"model={name}", *overrides)["model"], 2, (64, 64))
 
 
 @pytest.mark.parametrize(
     ("model", "architecture", "file"),
-    [("ssd_resnet", "resnet18", "a.pth"), ("ssd_resnet34", "resnet34", "a.safetensors")],
+    [
+        ("ssd_resnet", "resnet18", "a.pth"),
+        ("ssd_resnet34", "resnet34", "a.safetensors"),
+        ("ssd_resnet50", "resnet50", "a.pt"),
+    ],
 )
 def test_it_computes_what_the_imagenet_network_does(tmp_path, model, architecture, file):
     source = torchvision.models.get_model(architecture)
     source(torch.randn(2, 3, 64, 64))  # moves the running statistics
     save = safetensors.torch.save_file if file.endswith("safetensors") else torch.save
     save(source.state_dict(), tmp_path / file)
-    backbone = backbone_of(model)
-    load_pretrained(backbone, str(tmp_path / file))
-    source.layer3[0].conv1.stride = source.layer3[0].downsample[0].stride = (1, 1)
+    detector = model_of(model)
+    load_pretrained(detector, str(tmp_path / file))
+    first = source.layer3[0]
+    first.conv1.stride = first.conv2.stride = first.downsample[0].stride = (1, 1)
     trunk = torch.nn.Sequential(*list(source.children())[:7]).double().eval()
     x = torch.randn(1, 3, 64, 64, dtype=torch.float64)
-    torch.testing.assert_close(backbone.double().eval()(x)[-1], trunk(x))
+    torch.testing.assert_close(detector.backbone.double().eval()(x)[-1], trunk(x))
 
 
 def test_wrapped_and_half_precision_weights_load(tmp_path):
     weights = torchvision.models.resnet18().half().state_dict()
     torch.save({"state_dict": {f"module.{k}": v for k, v in weights.items()}}, tmp_path / "a.pt")
-    backbone = backbone_of()
-    load_pretrained(backbone, str(tmp_path / "a.pt"))
-    assert torch.equal(backbone.conv1.weight, weights["conv1.weight"].float())
+    model = model_of()
+    load_pretrained(model, str(tmp_path / "a.pt"))
+    assert torch.equal(model.backbone.conv1.weight, weights["conv1.weight"].float())
 
 
 @pytest.mark.parametrize(
@@ -53,19 +58,45 @@ def test_an_unusable_file_is_refused(tmp_path, content, message):
     if content is not None:
         torch.save(content, tmp_path / "a.pt")
     with pytest.raises(UserError, match=message):
-        load_pretrained(backbone_of(), str(tmp_path / "a.pt"))
+        load_pretrained(model_of(), str(tmp_path / "a.pt"))
 
 
 def test_a_failed_download_stops_with_the_cure(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(UserError, match=r"(?s)could not be downloaded.*model\.pretrained=false"):
-        load_pretrained(backbone_of(), "timm/not-in-the-cache")
+        load_pretrained(model_of(), "timm/not-in-the-cache")
 
 
 @pytest.mark.slow
 def test_the_default_weights_come_from_the_hub():
-    backbone = backbone_of()
-    load_pretrained(backbone, True)
+    model = model_of()
+    load_pretrained(model, True)
     file = huggingface_hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     expected = safetensors.torch.load_file(file)["layer3.1.conv2.weight"]
-    assert torch.equal(backbone.layer3[1].conv2.weight, expected)
+    assert torch.equal(model.backbone.layer3[1].conv2.weight, expected)
+
+
+def changed_parts(model, source, classes=()):
+    before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    load_pretrained(model, str(source), classes)
+    changed = [key for key, tensor in model.state_dict().items() if not tensor.equal(before[key])]
+    return {".".join(key.split(".")[:2]) for key in changed}
+
+
+def test_stages_that_do_not_match_stay_random_and_are_listed(tmp_path, caplog):
+    torch.save(torchvision.models.resnet34().state_dict(), tmp_path / "a.pt")
+    assert changed_parts(model_of("ssd_resnet_dw"), tmp_path / "a.pt") == {
+        "backbone.conv1",
+        "backbone.layer1",
+    }
+    assert "Left out: backbone.layer1.2." in caplog.text
+    assert "nothing that fits backbone.layer2, backbone.layer3, which" in caplog.text
+
+
+@pytest.mark.parametrize("classes", [["cat", "dog"], ["dog", "cat"]])
+def test_a_detectors_predictors_are_taken_only_for_its_own_classes(tmp_path, classes):
+    weights = {f"model.{k}": v for k, v in model_of("ssd_resnet_spp").state_dict().items()}
+    torch.save({"state_dict": weights, "fusedet": {"classes": ["cat", "dog"]}}, tmp_path / "a.ckpt")
+    changed = changed_parts(model_of("ssd_resnet_spp"), tmp_path / "a.ckpt", classes)
+    assert changed >= {"backbone.layer3", "neck.layers", "head.summary"}
+    assert ("head.predictors" in changed) == (classes == ["cat", "dog"])

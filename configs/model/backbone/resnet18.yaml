@@ -1,8 +1,10 @@
 # Without the fourth stage, and with the third at stride 1, so that it ends at stride 8.
 _target_: fusedet.models.Backbone
 imagenet_weights: timm/resnet18.a1_in1k
+frozen_stages: 0
+frozen_norms: false
 stem_width: 64
 stages:
-  - { width: 64, depth: 2, stride: 1 }
-  - { width: 128, depth: 2, stride: 2 }
-  - { width: 256, depth: 2, stride: 1 }
+  - { block: basic, width: 64, depth: 2, stride: 1, dilation: 1 }
+  - { block: basic, width: 128, depth: 2, stride: 2, dilation: 1 }
+  - { block: basic, width: 256, depth: 2, stride: 1, dilation: 1 }

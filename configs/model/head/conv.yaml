@@ -1,1 +1,2 @@
 _target_: fusedet.models.ConvHead
+depth: 0 # convolutions before the predictor

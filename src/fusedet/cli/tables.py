@@ -9,18 +9,19 @@ from rich.text import Text
 
 from fusedet.cli.console import say
 
-_TITLES = {"map": "mAP", "map50": "mAP50", "voc07": "VOC07 AP"}
+_TITLES = {"map": "mAP", "map50": "mAP50", "voc07": "VOC07 AP", "top1": "Top-1"}
 
 
 def print_per_class(metrics: Mapping[str, Any]) -> None:
     figures = [key for key in _TITLES if key in metrics]
+    counted = "images" if "top1" in metrics else "objects"
     table = Table("Class", box=None, pad_edge=False)
-    for title in ("Objects", *(_TITLES[key] for key in figures)):
+    for title in (counted.title(), *(_TITLES[key] for key in figures)):
         table.add_column(title, justify="right")
     for name, row in metrics["per_class"].items():
-        table.add_row(Text(name), str(row["objects"]), *(_figure(row[key]) for key in figures))
-    objects = sum(row["objects"] for row in metrics["per_class"].values())
-    table.add_row("all", str(objects), *(_figure(metrics[key]) for key in figures), style="bold")
+        table.add_row(Text(name), str(row[counted]), *(_figure(row[key]) for key in figures))
+    total = sum(row[counted] for row in metrics["per_class"].values())
+    table.add_row("all", str(total), *(_figure(metrics[key]) for key in figures), style="bold")
     rich.get_console().print(table)
 
 

@@ -21,8 +21,9 @@ UNCHANGED_COLOUR = np.eye(3, 4)
 
 
 class Augmentation(Settings):
-    """SSD's augmentation. `crop`, `zoom_out` and `flip` are probabilities."""
+    """SSD's augmentation. `mosaic`, `crop`, `zoom_out` and `flip` are probabilities."""
 
+    mosaic: Fraction = 0.0
     crop: Fraction = 1.0
     min_crop_side: Annotated[float, Field(gt=0, le=1)] = 0.3
     zoom_out: Fraction = 0.2

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from fusedet.data.augmentation import UNCHANGED_COLOUR, Array, Augmentation
-from fusedet.data.framing import Framing
+from fusedet.data.framing import Frame, Framing
 from fusedet.data.images import decode_image
+from fusedet.data.mosaic import TILES, arrange_mosaic
 from fusedet.data.records import Record
 from fusedet.data.render import Sources
 from fusedet.detection import Targets
@@ -20,12 +21,19 @@ Key = tuple[int, int]
 """(epoch, index)"""
 
 
-class Sample(NamedTuple):
+class Tile(NamedTuple):
+    """One image's part of a sample."""
+
     pixels: Array
     window: Array
     colour: Array
+    region: Array
     boxes: Array
     labels: Array
+
+
+class Sample(NamedTuple):
+    tiles: list[Tile]
     record_index: int
 
 
@@ -57,22 +65,34 @@ class Samples(Dataset[Sample]):
 
     def __getitem__(self, key: Key) -> Sample:
         epoch, index = key
-        record = self.records[index]
-        single = ~record.truth.crowd
-        boxes = record.truth.boxes[single] / ([record.width, record.height] * 2)
-        image_size = (record.height, record.width)
-        if self.augmentation is None:
-            frame, colour = self.framing.frame(image_size), UNCHANGED_COLOUR
-        else:
-            rng = np.random.default_rng([self.seed, epoch, index])
-            window = self.augmentation.draw_window(rng, boxes)
-            frame = self.framing.frame(image_size, window, rng.random() < self.augmentation.flip)
-            colour = self.augmentation.draw_colour(rng)
+        record, augmentation = self.records[index], self.augmentation
+        if augmentation is None:
+            frame = self.framing.frame((record.height, record.width))
+            return Sample([self._tile(record, frame, UNCHANGED_COLOUR)], index)
+        rng = np.random.default_rng([self.seed, epoch, index])
+        records, frames = [record], [self._draw_frame(rng, record, augmentation)]
+        colour = augmentation.draw_colour(rng)
+        if rng.random() < augmentation.mosaic:
+            records += [self.records[other] for other in rng.integers(len(self), size=TILES - 1)]
+            frames += [self._draw_frame(rng, other, augmentation) for other in records[1:]]
+            frames = arrange_mosaic(rng, frames)
+        return Sample(
+            [self._tile(*pair, colour) for pair in zip(records, frames, strict=True)], index
+        )
+
+    def _draw_frame(
+        self, rng: np.random.Generator, record: Record, augmentation: Augmentation
+    ) -> Frame:
+        window = augmentation.draw_window(rng, record.training_objects()[0])
+        flipped = rng.random() < augmentation.flip
+        return self.framing.frame((record.height, record.width), window, flipped)
+
+    def _tile(self, record: Record, frame: Frame, colour: Array) -> Tile:
         pixels = decode_image(record.path, self.framing.size)
+        boxes, labels = record.training_objects()
         boxes, in_view = frame.to_network(boxes)
-        labels = record.truth.labels[single]
         window = frame.source_window(pixels.shape[0], pixels.shape[1])
-        return Sample(pixels, window, colour, boxes[in_view], labels[in_view], index)
+        return Tile(pixels, window, colour, frame.region, boxes[in_view], labels[in_view])
 
 
 class EpochSampler(DistributedSampler[Key]):
@@ -83,20 +103,37 @@ class EpochSampler(DistributedSampler[Key]):
 
 
 def collate(samples: Sequence[Sample]) -> Batch:
-    sizes = np.array([sample.pixels.shape[:2] for sample in samples])
-    pixels = np.zeros((len(samples), *sizes.max(axis=0), 3), dtype=np.uint8)
-    longest = max(1, *(len(sample.labels) for sample in samples))
-    boxes = np.zeros((len(samples), longest, 4), dtype=np.float32)
-    labels = np.full((len(samples), longest), PADDING_LABEL, dtype=np.int64)
-    for row, sample in enumerate(samples):
-        pixels[row, : sizes[row, 0], : sizes[row, 1]] = sample.pixels
-        boxes[row, : len(sample.labels)] = sample.boxes
-        labels[row, : len(sample.labels)] = sample.labels
-    sources = Sources(
+    indices = torch.tensor([sample.record_index for sample in samples])
+    return Batch(_padded_sources(samples), _padded_targets(samples), indices)
+
+
+def _padded_sources(samples: Sequence[Sample]) -> Sources:
+    tiles = [sample.tiles[0] for sample in samples]
+    tiles += [tile for sample in samples for tile in sample.tiles[1:]]
+    owners = [row for row, sample in enumerate(samples) for _ in sample.tiles[1:]]
+    sizes = np.array([tile.pixels.shape[:2] for tile in tiles])
+    pixels = np.zeros((len(tiles), *sizes.max(axis=0), 3), dtype=np.uint8)
+    for row, tile in enumerate(tiles):
+        pixels[row, : sizes[row, 0], : sizes[row, 1]] = tile.pixels
+
+    def stacked(field: str) -> Tensor:
+        return torch.from_numpy(np.array([getattr(t, field) for t in tiles], dtype=np.float32))
+
+    return Sources(
         torch.from_numpy(pixels),
         torch.from_numpy(sizes),
-        torch.from_numpy(np.array([sample.window for sample in samples], dtype=np.float32)),
-        torch.from_numpy(np.array([sample.colour for sample in samples], dtype=np.float32)),
+        stacked("window"),
+        stacked("colour"),
+        stacked("region"),
+        torch.tensor(owners, dtype=torch.int64),
     )
-    targets = Targets(torch.from_numpy(boxes), torch.from_numpy(labels))
-    return Batch(sources, targets, torch.tensor([sample.record_index for sample in samples]))
+
+
+def _padded_targets(samples: Sequence[Sample]) -> Targets:
+    counts = [sum(len(tile.labels) for tile in sample.tiles) for sample in samples]
+    boxes = np.zeros((len(samples), max(1, *counts), 4), dtype=np.float32)
+    labels = np.full(boxes.shape[:2], PADDING_LABEL, dtype=np.int64)
+    for row, (sample, count) in enumerate(zip(samples, counts, strict=True)):
+        boxes[row, :count] = np.concatenate([tile.boxes for tile in sample.tiles])
+        labels[row, :count] = np.concatenate([tile.labels for tile in sample.tiles])
+    return Targets(torch.from_numpy(boxes), torch.from_numpy(labels))

@@ -53,6 +53,10 @@ def checked_data(raw: RawData, open_images: bool = True) -> DetectionData:
                 f"{lost} of {total} labelled {what} cannot be used. Check that the labels belong "
                 f"to these images. The first problem: {problems[0].removesuffix(' Skipped.')}"
             )
+    if leaked := splits["train"].keys() & (splits["val"].keys() | splits["test"].keys()):
+        problems.insert(
+            0, f"{len(leaked)} images, such as {min(leaked)}, are both trained on and held out."
+        )
     filled = {split: list(records.values()) for split, records in splits.items() if records}
     return DetectionData(raw.format, raw.classes, filled, raw.category_ids, raw.notes, problems)
 

@@ -12,11 +12,7 @@ from fusedet.errors import UserError
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+_SPLIT_WORD = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:set|data|images|imgs|labels)?")
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
 
 
@@ -31,10 +27,10 @@ def read_text(path: Path) -> str:
 
 
 def split_named(*names: str) -> str | None:
-    """The split that the first telling name stands for, as in `valid` or `instances_train2017`."""
+    """The split that the first telling name stands for, as in `ValidSet` or `x_train2017`."""
     for name in names:
-        words = re.findall(r"[a-z]+", name.lower())
-        splits = {_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS}
+        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+        splits = {match[1] for word in words if (match := _SPLIT_WORD.fullmatch(word.lower()))}
         if len(splits) == 1:
             return splits.pop()
     return None
@@ -88,10 +84,10 @@ class FileIndex:
         written folders decide, then the split, then the folders shared with the label file.
         """
         wanted = written_path(written)
-        # An image in another split's folder is a namesake, unless it is the only one and named.
         candidates = self._images_by_stem.get(wanted.stem.lower(), [])
-        if split and not exact:
-            candidates = [c for c in candidates if self.split_of(c) in (split, None)]
+        # An image in another split's folder than the path says is only a namesake.
+        if place := split_named(*wanted.parent.parts[:-3:-1]) if exact else split:
+            candidates = [c for c in candidates if self.split_of(c) in (place, None)]
         if len(candidates) <= 1:
             return next(iter(candidates), None)
 

@@ -7,6 +7,7 @@ from typing import Literal
 from fusedet.data.checks import checked_data
 from fusedet.data.files import FileIndex
 from fusedet.data.formats import coco, voc, yolo
+from fusedet.data.formats.raw import RawData
 from fusedet.data.records import DetectionData
 from fusedet.errors import UserError
 
@@ -21,24 +22,39 @@ _LABEL_FILES = {
 
 
 def read_folder(root: Path | str, format: Format = "auto") -> DetectionData:
-    """The data set below `root`. `"auto"` takes the first of COCO, VOC and YOLO that is there."""
+    """The data set below `root`. `"auto"` takes the format that labels the most images."""
     files = FileIndex(existing_folder(root))
     if not files.images:
         raise UserError(f"{root} holds no images. Point data.root at the data set's top folder.")
     formats = list(_READERS) if format == "auto" else [format]
+    found: list[RawData] = []
     for name in formats:
-        if raw := _READERS[name](files):
-            data = checked_data(raw)
-            if not any(len(r.truth.labels) for split in data.splits.values() for r in split):
-                raise UserError(
-                    f"The {raw.format} labels in {root} hold no boxes. Export them again."
-                )
-            return data
-    raise UserError(
-        f"{root} holds {len(files.images)} images, but no labels in the format "
-        f"{' or '.join(_LABEL_FILES[name] for name in formats)}. "
-        "Point data.root at the folder that holds both images and labels."
-    )
+        # A stray file of one format must not hide the labels of the next.
+        if all(2 * len(raw.images) <= len(files.images) for raw in found):
+            found += filter(None, [_READERS[name](files)])
+    if not found:
+        raise UserError(
+            f"{root} holds {len(files.images)} images, but no labels in the format "
+            f"{' or '.join(_LABEL_FILES[name] for name in formats)}. "
+            "Point data.root at the folder that holds both images and labels."
+        )
+    raw, *others = sorted(found, key=_labelled_images, reverse=True)
+    for other in others:
+        raw.notes.append(
+            f"It has {other.format} labels too, for fewer images. data.format chooses."
+        )
+    if unused := set(files.images) - {image.path for image in raw.images}:
+        raw.notes.append(
+            f"{len(unused)} images without labels are left out, such as {min(unused)}."
+        )
+    data = checked_data(raw)
+    if not any(len(record.truth.labels) for split in data.splits.values() for record in split):
+        raise UserError(f"The {raw.format} labels in {root} hold no boxes. Export them again.")
+    return data
+
+
+def _labelled_images(raw: RawData) -> int:
+    return sum(bool(image.boxes) for image in raw.images)
 
 
 def existing_folder(root: Path | str) -> Path:

@@ -1,6 +1,6 @@
 """How an image is fitted into the network's input, and how boxes get there and back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -25,15 +25,19 @@ class Frame:
     window: Array
     size: Size
     flipped: bool = False
+    region: Array = field(default_factory=WHOLE_IMAGE.copy)
+    """The part of the input that it is drawn in, in fractions: less than all in a mosaic."""
 
     def to_network(self, boxes: Array) -> tuple[Array, Array]:
         """Fractional boxes in the network's pixels, clipped, and which of them are in view."""
         inside = (boxes - np.tile(self.window[:2], 2)) / np.tile(self._extent, 2)
         if self.flipped:
             inside[:, [0, 2]] = 1 - inside[:, [2, 0]]
-        pixels = inside.clip(0, 1) * np.tile(self.size[::-1], 2)
+        pixels = inside.clip(np.tile(self.region[:2], 2), np.tile(self.region[2:], 2)) * np.tile(
+            self.size[::-1], 2
+        )
         thick = (pixels[:, 2:] - pixels[:, :2] >= _MIN_BOX_SIDE).all(axis=1)
-        return pixels, centres_inside(boxes, self.window) & thick
+        return pixels, centres_inside(inside, self.region) & thick
 
     def from_network(self, boxes: Array) -> Array:
         """Boxes in an unflipped frame's pixels as fractions of the image, clipped to it."""

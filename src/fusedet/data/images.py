@@ -14,6 +14,7 @@ _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 # Twice the network's size leaves detail for crops. Images slightly above that are left alone.
 _KEPT_DETAIL, _SHRINK_ABOVE = 2, 2.5
+_WHITE_LEVELS = (1, 255, 4095, 65535)
 
 
 class ImageInfo(NamedTuple):
@@ -68,8 +69,11 @@ def _bounded(side: int, network_side: int) -> int:
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16 bits, which convert() would clip at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    if image.mode[0] in "IF":  # which convert() would clip at 255
+        values = np.nan_to_num(np.asarray(image, dtype=np.float64))
+        # Files do not say how much of their range they use: cameras often fill only 12 bits.
+        white = next((top for top in _WHITE_LEVELS if values.max() <= top), values.max())
+        image = Image.fromarray((values.clip(min=0) * (255 / white)).round().astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")
     return image.convert("RGB")

@@ -1,7 +1,11 @@
 """A data set, whichever format it came from."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from fusedet.detection import Truth
 
@@ -19,6 +23,11 @@ class Record:
     image_id: int | str | None = None
     """The data set's own id, if it has ids."""
 
+    def training_objects(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """The boxes in fractions of the image, and their labels. Crowds are left out."""
+        single = ~self.truth.crowd
+        return self.truth.boxes[single] / ([self.width, self.height] * 2), self.truth.labels[single]
+
 
 @dataclass
 class DetectionData:
@@ -32,3 +41,8 @@ class DetectionData:
     """What was decided for the user."""
     problems: list[str] = field(default_factory=list)
     """What was skipped or mended, each with its place."""
+
+    def digest(self) -> str:
+        """Tells this data set from others, wherever it lies and however it is split."""
+        names = sorted(record.path.name for split in self.splits.values() for record in split)
+        return hashlib.sha256(repr(names).encode(errors="replace")).hexdigest()[:16]

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 from pydantic import NonNegativeInt, PositiveInt
 
 from fusedet.cache import cache_root, cached_folder
+from fusedet.data.records import SPLITS
 from fusedet.errors import UserError
 from fusedet.settings import Settings
 
@@ -19,6 +20,9 @@ log = logging.getLogger(__name__)
 CLASSES = ("disc", "square", "triangle")
 SIDE = 128
 _OBJECT_SIDES = (16, 72)
+_CLASSIFIED_SIDES = (32, 96)
+# One label teaches less than a scene of boxes does.
+_CLASSIFIED_PER_SCENE = 3
 _MAX_OBJECTS = 5
 _MAX_HIDDEN = 0.35
 _MIN_CONTRAST = 90
@@ -36,11 +40,13 @@ class Shapes(Settings):
     test: PositiveInt = 96
     seed: NonNegativeInt = 0
 
-    def folder(self) -> Path:
-        """The set as PNG files with COCO labels, in the cache. It is written at first use."""
+    def folder(self, as_class_folders: bool = False) -> Path:
+        """The set in the cache, where it is written at first use."""
         # Keyed on this file too, so that a changed generator never meets an old set.
         key = hashlib.sha256(Path(__file__).read_bytes() + repr(self).encode()).hexdigest()[:16]
         try:
+            if as_class_folders:
+                return cached_folder(f"data/single-shapes-{key}", self.write_class_folders)
             return cached_folder(f"data/shapes-{key}", self.write)
         except OSError as error:
             raise UserError(
@@ -48,9 +54,22 @@ class Shapes(Settings):
                 "Set FUSEDET_CACHE to a writable folder."
             ) from error
 
-    def write(self, root: Path) -> None:
+    def write_class_folders(self, root: Path) -> None:
+        """PNG files of one object each, as split/class/image."""
         log.info("Generating the shapes data set. This happens once.")
-        for stream, split in enumerate(("train", "val", "test")):
+        for stream, split in enumerate(SPLITS):
+            for index in range(getattr(self, split) * _CLASSIFIED_PER_SCENE):
+                rng = np.random.default_rng([self.seed, len(SPLITS) + stream, index])
+                label = index % len(CLASSES)
+                folder = root / split / CLASSES[label]
+                folder.mkdir(parents=True, exist_ok=True)
+                image = _paint(rng, [(label, _random_box(rng, _CLASSIFIED_SIDES))])
+                image.save(folder / f"{index:05}.png", compress_level=1)
+
+    def write(self, root: Path) -> None:
+        """PNG files with COCO labels."""
+        log.info("Generating the shapes data set. This happens once.")
+        for stream, split in enumerate(SPLITS):
             (root / split).mkdir(parents=True)
             images: list[dict[str, Any]] = []
             annotations: list[dict[str, Any]] = []

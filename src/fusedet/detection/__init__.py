@@ -5,6 +5,7 @@ from fusedet.detection.loss import Loss
 from fusedet.detection.multibox import MultiBoxLoss
 from fusedet.detection.postprocess import Postprocess
 from fusedet.detection.structures import Detections, FeatureMap, Predictions, Targets, Truth
+from fusedet.detection.task_aligned import TaskAlignedLoss
 
 __all__ = [
     "AnchorSpec",
@@ -15,5 +16,6 @@ __all__ = [
     "Postprocess",
     "Predictions",
     "Targets",
+    "TaskAlignedLoss",
     "Truth",
 ]

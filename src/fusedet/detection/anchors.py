@@ -26,6 +26,11 @@ class AnchorSpec(Settings):
     ratios: tuple[tuple[Positive, ...], ...] = ((2,), (2, 3), (2, 3), (2, 3), (2,), (2,))
     reference_size: PositiveInt = 300
     """The image side at which `scales` are in pixels."""
+    one_per_cell: bool = False
+    """Keeps only the first square, for a loss that needs a point rather than a shape."""
+    fit: bool = False
+    """Asks training to fit the shapes to its boxes, and to store them under `fitted`."""
+    fitted: tuple[tuple[tuple[Positive, Positive], ...], ...] | None = None
 
     @model_validator(mode="after")
     def _check_lengths(self) -> Self:
@@ -38,6 +43,13 @@ class AnchorSpec(Settings):
 
     def shapes(self, levels: int, image_size: Size) -> list[Shapes]:
         """The shapes of the first `levels` levels."""
+        if self.fitted is not None:
+            if len(self.fitted) != levels or not all(self.fitted):
+                raise ValueError(
+                    f"fitted must have shapes for each of the neck's {levels} levels. "
+                    "Set it to null."
+                )
+            return [list(cell) for cell in self.fitted]
         if levels > len(self.ratios):
             raise ValueError(
                 f"the neck gives {levels} levels, but ratios describes {len(self.ratios)}. "
@@ -56,7 +68,7 @@ class AnchorSpec(Settings):
             for ratio in ratios:
                 long, short = scale * math.sqrt(ratio), scale / math.sqrt(ratio)
                 cell += [(long, short), (short, long)]
-            shapes.append(cell)
+            shapes.append(cell[:1] if self.one_per_cell else cell)
         return shapes
 
 

@@ -33,6 +33,15 @@ def iou(a: Tensor, b: Tensor) -> Tensor:
     return shared / (area(a) + area(b) - shared).clamp(min=_TINY)
 
 
+def generalized_iou(a: Tensor, b: Tensor) -> Tensor:
+    """IoU less the empty share of the box around both, which still guides boxes that lie apart."""
+    shared = intersection(a, b)
+    union = (area(a) + area(b) - shared).clamp(min=_TINY)
+    sides = torch.maximum(a[..., 2:], b[..., 2:]) - torch.minimum(a[..., :2], b[..., :2])
+    hull = (sides[..., 0] * sides[..., 1]).clamp(min=_TINY)
+    return shared / union - 1 + union / hull
+
+
 def encode(boxes: Tensor, anchors: Tensor) -> Tensor:
     """The offsets [..., A, 4] that take centre-size anchors [A, 4] to corner boxes [..., A, 4]."""
     centre = (boxes[..., :2] + boxes[..., 2:]) / 2

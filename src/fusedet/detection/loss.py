@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
+from fusedet.detection import boxes
 from fusedet.detection.structures import Predictions, Targets
 
 
@@ -17,6 +18,10 @@ class Loss(nn.Module, ABC):
     @abstractmethod
     def scores(self, logits: Tensor) -> Tensor:
         """Logits [..., K] as a float32 confidence in each class [..., C]."""
+
+    def fits(self, truth: Tensor, anchors: Tensor) -> Tensor:
+        """Which of the corner boxes [M, 4] some anchor can learn well."""
+        return boxes.iou(truth[:, None], boxes.to_corners(anchors)).amax(dim=1) > 0.5
 
     @abstractmethod
     def forward(self, predictions: Predictions, targets: Targets) -> dict[str, Tensor]:

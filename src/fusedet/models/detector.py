@@ -36,7 +36,8 @@ class Detector(nn.Module):
         self._anchors: dict[tuple[Size, torch.device], Tensor] = {}
 
     def forward(self, images: Tensor) -> Predictions:
-        maps = self.head(self.neck(self.backbone(images)))
+        stages = self.backbone(images)
+        maps = self.head(self.neck(stages), stages[-1])
         per_level = [
             x.permute(0, 2, 3, 1).unflatten(3, (len(cell), -1)).flatten(1, 3)
             for x, cell in zip(maps, self.anchor_shapes, strict=True)

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from pydantic import InstanceOf, NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor, nn
 
 from fusedet.detection.structures import FeatureMap
+from fusedet.models.blocks import OddSize, conv_norm
+from fusedet.nn import BatchNormAct2d, DepthwiseConv2d, SpatialPyramidPool
 
 BOX_OFFSETS = 4
+_MAX_SUMMARY_WEIGHTS = 2**28
 
 
 @dataclass(frozen=True)
@@ -16,14 +20,22 @@ class HeadShape:
     """What a head reads and has to predict."""
 
     levels: Sequence[FeatureMap]
+    deepest: FeatureMap
+    """The backbone's last map."""
     anchors_per_cell: Sequence[int]
     initial_logits: Tensor
     gain: float = 1.0
     """Scales the predictors' Xavier-uniform start."""
 
-    def predictor(self, level: int, channels: int, kernel_size: int) -> nn.Conv2d:
-        """A level's last convolution. One serves for offsets and logits, to read its map once."""
-        anchors, logits = self.anchors_per_cell[level], len(self.initial_logits)
+    def predictors(self, widths: Sequence[int], kernel_size: int) -> nn.ModuleList:
+        """Each level's last convolution. One gives offsets and logits, to read its map once."""
+        return nn.ModuleList(
+            self._predictor(channels, anchors, kernel_size)
+            for channels, anchors in zip(widths, self.anchors_per_cell, strict=True)
+        )
+
+    def _predictor(self, channels: int, anchors: int, kernel_size: int) -> nn.Conv2d:
+        logits = len(self.initial_logits)
         conv = nn.Conv2d(
             channels, anchors * (BOX_OFFSETS + logits), kernel_size, padding=kernel_size // 2
         )
@@ -43,18 +55,91 @@ class HeadShape:
 class Head(nn.Module):
     """Built from `shape`, a `HeadShape`.
 
-    `forward(levels)` gives a map [N, anchors * (4 + K), H, W] for each level.
+    `forward(levels, deepest)` gives a map [N, anchors * (4 + K), H, W] for each level. What depends
+    on the classes goes under `predictors`, so that fine-tuning on others can keep the rest.
     """
 
 
 class ConvHead(Head):
-    """SSD's head: a 3x3 convolution on each level."""
+    """SSD's head: a 3x3 convolution on each level, after `depth` others with norm and ReLU."""
 
-    def __init__(self, shape: HeadShape) -> None:
+    @validate_call
+    def __init__(self, shape: InstanceOf[HeadShape], depth: NonNegativeInt = 0) -> None:
         super().__init__()
-        self.predictors = nn.ModuleList(
-            shape.predictor(index, level.channels, 3) for index, level in enumerate(shape.levels)
+        widths = [level.channels for level in shape.levels]
+        self.towers = nn.ModuleList(
+            nn.Sequential(*(conv_norm(width, width, 3) for _ in range(depth))) for width in widths
         )
+        self.predictors = shape.predictors(widths, kernel_size=3)
 
-    def forward(self, levels: Sequence[Tensor]) -> list[Tensor]:
-        return [predict(x) for predict, x in zip(self.predictors, levels, strict=True)]
+    def forward(self, levels: Sequence[Tensor], deepest: Tensor) -> list[Tensor]:
+        return _per_level(self.predictors, _per_level(self.towers, levels))
+
+
+class SeparableHead(Head):
+    """SSDlite's head: a depthwise convolution with norm and ReLU6, then a 1x1 one."""
+
+    @validate_call
+    def __init__(self, shape: InstanceOf[HeadShape], kernel_size: OddSize = 3) -> None:
+        super().__init__()
+        widths = [level.channels for level in shape.levels]
+        self.towers = nn.ModuleList(
+            nn.Sequential(
+                DepthwiseConv2d(width, kernel_size, padding=kernel_size // 2, bias=False),
+                BatchNormAct2d(width, act="relu6"),
+            )
+            for width in widths
+        )
+        self.predictors = shape.predictors(widths, kernel_size=1)
+
+    def forward(self, levels: Sequence[Tensor], deepest: Tensor) -> list[Tensor]:
+        return _per_level(self.predictors, _per_level(self.towers, levels))
+
+
+class SPPHead(Head):
+    """SSD's head, on levels that know the whole image.
+
+    The backbone's last map is pyramid-pooled, and an MLP turns that into a scale and a shift for
+    each channel of each level. They start as the identity.
+    """
+
+    @validate_call
+    def __init__(
+        self,
+        shape: InstanceOf[HeadShape],
+        pyramid_height: int = 3,
+        pooling_type: str = "max",
+        hidden: PositiveInt = 64,
+    ) -> None:
+        super().__init__()
+        self.widths = [level.channels for level in shape.levels]
+        self.pool = SpatialPyramidPool(pyramid_height, pooling_type)
+        self.summary = pooled_summary(shape.deepest.channels * self.pool.bins, hidden)
+        self.modulation = nn.Linear(hidden, 2 * sum(self.widths))
+        nn.init.zeros_(self.modulation.weight)
+        nn.init.zeros_(self.modulation.bias)
+        self.predictors = shape.predictors(self.widths, kernel_size=3)
+
+    def forward(self, levels: Sequence[Tensor], deepest: Tensor) -> list[Tensor]:
+        values = self.modulation(self.summary(self.pool(deepest)))[..., None, None]
+        gains, shifts = (half.split(self.widths, dim=1) for half in values.chunk(2, dim=1))
+        modulated = [
+            torch.addcmul(x, x, gain) + shift
+            for x, gain, shift in zip(levels, gains, shifts, strict=True)
+        ]
+        return _per_level(self.predictors, modulated)
+
+
+def pooled_summary(pooled: int, hidden: int) -> nn.Sequential:
+    """The first layer of an MLP over a pyramid's values."""
+    weights = pooled * hidden
+    if weights > _MAX_SUMMARY_WEIGHTS:
+        raise ValueError(
+            f"the layer after the pyramid would have {weights:,} weights. Lower pyramid_height."
+        )
+    # Thousands of maxima move together, and the norm keeps them from swamping what follows.
+    return nn.Sequential(nn.Linear(pooled, hidden), nn.LayerNorm(hidden), nn.ReLU(inplace=True))
+
+
+def _per_level(modules: nn.ModuleList, levels: Sequence[Tensor]) -> list[Tensor]:
+    return [module(x) for module, x in zip(modules, levels, strict=True)]

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+import torch.nn.functional as F
 from pydantic import NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor, nn
 
 from fusedet.detection.structures import FeatureMap
+from fusedet.models.blocks import conv_norm, convolution
+from fusedet.nn import BatchNormAct2d
 from fusedet.settings import Settings
 
 
@@ -16,13 +19,20 @@ class Neck(nn.Module):
     """What `forward` gives, finest first."""
 
 
-def last_at_each_stride(maps: Sequence[FeatureMap], first_stride: int) -> list[int]:
+def last_at_each_stride(
+    maps: Sequence[FeatureMap], first_stride: int, max_levels: int
+) -> list[int]:
     """The index of the deepest map at each stride from `first_stride` up."""
     deepest = {m.stride: i for i, m in enumerate(maps) if (m.stride or 0) >= first_stride}
     if not deepest:
         raise ValueError(
             f"the first level needs a map of stride {first_stride} or more, but the backbone "
             f"ends at stride {maps[-1].stride}. Add a strided stage, or lower first_stride."
+        )
+    if len(deepest) > max_levels:
+        raise ValueError(
+            f"the backbone gives maps at the strides {list(deepest)}, but max_levels is "
+            f"{max_levels}, so its last stage would go unused. Raise max_levels or drop a stage."
         )
     return list(deepest.values())
 
@@ -57,13 +67,17 @@ class ExtraLayers(Neck):
 
     @validate_call
     def __init__(
-        self, inputs: list[FeatureMap], layers: list[ExtraLayer], first_stride: PositiveInt = 8
+        self,
+        inputs: list[FeatureMap],
+        layers: list[ExtraLayer],
+        first_stride: PositiveInt = 8,
+        max_levels: PositiveInt = 6,
     ) -> None:
         super().__init__()
-        self.taken = last_at_each_stride(inputs, first_stride)
+        self.taken = last_at_each_stride(inputs, first_stride, max_levels)
         self.levels = [inputs[index] for index in self.taken]
         self.layers = nn.ModuleList()
-        for layer in layers[len(self.levels) - 1 :]:
+        for layer in layers[len(self.levels) - 1 : max_levels - 1]:
             level = layer.output(self.levels[-1])
             if level is None:
                 break
@@ -79,3 +93,45 @@ class ExtraLayers(Neck):
         for layer in self.layers:
             levels.append(layer(levels[-1]))
         return levels
+
+
+class FeaturePyramid(Neck):
+    """A top-down pyramid: each level has `width` channels, and sees all coarser ones.
+
+    Strided convolutions add levels after the backbone's, until there are `max_levels` or the map
+    is 1x1.
+    """
+
+    @validate_call
+    def __init__(
+        self,
+        inputs: list[FeatureMap],
+        width: PositiveInt = 96,
+        first_stride: PositiveInt = 8,
+        max_levels: PositiveInt = 5,
+    ) -> None:
+        super().__init__()
+        self.taken = last_at_each_stride(inputs, first_stride, max_levels)
+        sources = [inputs[index] for index in self.taken]
+        self.extras = nn.ModuleList()
+        halving = ExtraLayer(middle=width, width=width, stride=2, padding=1)
+        while len(sources) < max_levels and (smaller := halving.output(sources[-1])):
+            self.extras.append(conv_norm(sources[-1].channels, width, 3, stride=2))
+            sources.append(smaller)
+        self.laterals = nn.ModuleList(convolution(source.channels, width, 1) for source in sources)
+        self.norms = nn.ModuleList(BatchNormAct2d(width, act="identity") for _ in sources)
+        self.smoothing = nn.ModuleList(conv_norm(width, width, 3) for _ in sources)
+        self.levels = [source._replace(channels=width) for source in sources]
+
+    def forward(self, maps: Sequence[Tensor]) -> list[Tensor]:
+        sources = [maps[index] for index in self.taken]
+        for extra in self.extras:
+            sources.append(extra(sources[-1]))
+        levels = []
+        merged: Tensor | None = None
+        for index in reversed(range(len(sources))):
+            lateral = self.laterals[index](sources[index])
+            coarser = None if merged is None else F.interpolate(merged, lateral.shape[2:])
+            merged = self.norms[index](lateral, coarser)
+            levels.append(self.smoothing[index](merged))
+        return levels[::-1]

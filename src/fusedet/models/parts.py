@@ -22,7 +22,7 @@ def find_class(name: object, base: type[Part]) -> type[Part]:
             "Correct its path, or put its folder on PYTHONPATH."
         ) from error
     if not (isinstance(found, type) and issubclass(found, base)):
-        raise ValueError(f"{name} must be a subclass of {base.__name__}.")
+        raise ValueError(f"this model needs a {base.__name__} here, which {name} is not.")
     return found
 
 

@@ -3,6 +3,7 @@
 import logging
 import pickle
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from fusedet.errors import UserError
 
 log = logging.getLogger(__name__)
+
+CHECKPOINT_SECTION = "fusedet"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _HUB_FILE = "model.safetensors"
@@ -40,9 +43,20 @@ def read_tensor_file(path: Path) -> Any:
         ) from error
 
 
+def checkpoint_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """The model's state_dict in a fusedet checkpoint: the averaged one, if there is one."""
+    state = checkpoint["state_dict"]
+    prefix = "average." if any(key.startswith("average.") for key in state) else "model."
+    return {
+        key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)
+    }
+
+
 def locate_weights(source: str) -> Path:
-    """The file that a path or a hub name such as `timm/resnet18.a1_in1k` stands for."""
+    """The file that a path, a run's folder or a hub name stands for."""
     path = Path(source).expanduser()
+    if (best := path / "checkpoints" / "best.ckpt").is_file():
+        return best
     if path.exists() or path.suffix in _FILE_SUFFIXES or not _HUB_NAME.fullmatch(source):
         return path
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, _HUB_FILE), str):

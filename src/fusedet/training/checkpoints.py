@@ -12,12 +12,11 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 
 from fusedet.errors import UserError
-from fusedet.models.weight_files import read_tensor_file
+from fusedet.models.weight_files import CHECKPOINT_SECTION, checkpoint_weights, read_tensor_file
 from fusedet.training.run_folder import replaced_atomically, write_json
 from fusedet.training.task import Task
 
 FORMAT_VERSION = 1
-_SECTION = "fusedet"
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Stored:
     path: Path
     config: dict[str, Any]
     classes: list[str]
+    data_digest: str
     metrics: dict[str, Any]
     finished_epochs: int
     weights: dict[str, Tensor]
@@ -51,14 +51,14 @@ def read_checkpoint(path: Path) -> Stored:
         path = checkpoint_path(path, "best")
     content = read_tensor_file(path)
     try:
-        section = content[_SECTION]
+        section = content[CHECKPOINT_SECTION]
         if section["format_version"] > FORMAT_VERSION:
             raise UserError(
                 f"{path} has format version {section['format_version']}, but this fusedet reads "
                 f"up to {FORMAT_VERSION}. Upgrade fusedet."
             )
-        weights = {k.removeprefix("model."): v for k, v in content["state_dict"].items()}
-        keys = ("config", "classes", "metrics", "finished_epochs")
+        weights = checkpoint_weights(content)
+        keys = ("config", "classes", "data_digest", "metrics", "finished_epochs")
         return Stored(path, **{key: section[key] for key in keys}, weights=weights)
     except (KeyError, TypeError, IndexError) as error:
         raise UserError(
@@ -108,11 +108,14 @@ class Checkpoints(Checkpoint):
 
     def _save(self, trainer: lightning.Trainer, task: Task, name: str) -> dict[str, Any]:
         task.mean_loss()  # A run that has diverged stops here, and its good checkpoints stay.
-        metrics = task.metrics | {"ops": self.ops_path, "split": "val", "epoch": self._epoch}
-        task.checkpoint_entries[_SECTION] = {
+        metrics = (
+            task.metrics | task.facts | {"ops": self.ops_path, "split": "val", "epoch": self._epoch}
+        )
+        task.checkpoint_entries[CHECKPOINT_SECTION] = {
             "format_version": FORMAT_VERSION,
             "config": self.config,
             "classes": task.classes,
+            "data_digest": task.data.digest(),
             "metrics": metrics if task.validated_step == task.global_step else {},
             "finished_epochs": self._epoch,
         }

@@ -73,6 +73,7 @@ class OptimConfig(Settings):
     warmup_steps: NonNegativeInt
     schedule: Literal["cosine", "step"]
     milestones: tuple[Fraction, ...]
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
 
 
 class TrainerConfig(Settings):

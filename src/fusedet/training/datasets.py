@@ -11,9 +11,12 @@ from torch.utils.data import DataLoader
 
 from fusedet.data import DetectionData, Record, official, read_folder
 from fusedet.data.batches import EpochSampler, Samples, collate
+from fusedet.data.class_folders import read_class_folders
 from fusedet.data.folder import hold_out_validation
 from fusedet.data.records import SPLITS
 from fusedet.errors import UserError
+from fusedet.models.build import Task
+from fusedet.training.checkpoints import Stored
 from fusedet.training.config import DataConfig
 
 log = logging.getLogger(__name__)
@@ -22,22 +25,38 @@ _PROBLEMS_SHOWN = 5
 _MAX_AUTO_WORKERS = 16
 
 
-def load_data(config: DataConfig, splits: Collection[str]) -> DetectionData:
-    """Reads and checks the data, makes sure that it has `splits`, and logs what was found."""
-    root = config.root or config.shapes.folder()
-    if config.kind == "coco":
-        data = official.read_coco(root, splits)
-    elif config.kind == "voc":
-        data = official.read_voc(root, splits)
+def load_data(
+    config: DataConfig, splits: Collection[str], task: Task, trained_on: Stored | None = None
+) -> DetectionData:
+    """Reads and checks the data, makes sure that it has `splits`, and logs what was found.
+
+    `trained_on` is the checkpoint that is to be scored. Only its own data has images held out.
+    """
+    classifying = task == "classify"
+    root = config.root or config.shapes.folder(as_class_folders=classifying)
+    if config.kind in ("folder", "shapes"):
+        data = read_class_folders(root) if classifying else read_folder(root, config.format)
+        if trained_on is None:
+            hold_out_validation(data, config.val_fraction)
+        elif (
+            data.digest() == trained_on.data_digest
+            or config.root == trained_on.config["data"]["root"]
+        ):
+            hold_out_validation(data, trained_on.config["data"]["val_fraction"])
+        elif list(data.splits) == ["train"]:
+            data.splits = dict.fromkeys(splits, data.splits["train"])
+            data.notes.append("It is new to the model and has no held-out split, so all is scored.")
+    elif classifying:
+        raise UserError(f"data={config.kind} is for detectors. A classifier needs data=folder.")
     else:
-        data = read_folder(root, config.format)
-        hold_out_validation(data, config.val_fraction)
+        data = (official.read_coco if config.kind == "coco" else official.read_voc)(root, splits)
     counts = ", ".join(f"{len(data.splits[s])} {s}" for s in SPLITS if s in data.splits)
     for split in splits:
         if split not in data.splits:
             raise UserError(
                 f"{root} has no {split} split (its images: {counts}). "
-                f"Put labelled images in a folder named {split}."
+                f"Put labelled images in a folder named {split}"
+                + (", or choose another with split=." if trained_on else ".")
             )
     name = "shapes" if config.kind == "shapes" else root
     log.info("Data: %s (%s), %d classes; images: %s.", name, data.format, len(data.classes), counts)
@@ -67,9 +86,17 @@ class Loaders(lightning.LightningDataModule):
         return self._loader(self.val_samples, shuffle=False)
 
     def check_limit(self, name: str, trainer: lightning.Trainer, samples: Samples) -> None:
-        """Refuses a `limit_*_batches` share that is less than one batch."""
+        """Refuses a `limit_*_batches` that leaves no batch, or no time to validate."""
         limit = getattr(trainer, name)
         batches = math.ceil(len(samples) / trainer.world_size / self.config.batch_size)
+        interval = trainer.val_check_interval
+        if name == "limit_train_batches" and isinstance(interval, int):
+            limited = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
+            if interval > limited:
+                raise UserError(
+                    f"trainer.val_check_interval={interval}, but an epoch has {limited} batches. "
+                    "Lower it."
+                )
         if isinstance(limit, float) and 0 < limit * batches < 1:
             raise UserError(
                 f"trainer.{name}={limit} leaves none of the {batches} batches. "

@@ -1,52 +1,35 @@
 """Training and scoring a detector."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from fusedet.data import DetectionData
 from fusedet.data.batches import Batch
 from fusedet.data.render import to_pictures
+from fusedet.data.results import to_results
 from fusedet.detection import Detections
 from fusedet.detection.coco_metric import coco_metrics
 from fusedet.detection.structures import PADDING_LABEL
 from fusedet.models import Detector
 from fusedet.training import pictures
-from fusedet.training.config import DataConfig, OptimConfig
 from fusedet.training.task import PICTURED_IMAGES, Task
 
 _MIN_PICTURED_SCORE = 0.3
 
 
 class DetectionTask(Task):
-    """It is scored on `data`'s `split`, whose classes are matched with the model's by name."""
-
     model: Detector
     score_key = "map"
     headline = {"map": "mAP", "map50": "mAP50"}  # noqa: RUF012
-
-    def __init__(
-        self,
-        model: Detector,
-        classes: Sequence[str],
-        data: DetectionData,
-        split: str,
-        data_config: DataConfig,
-        optim_config: OptimConfig | None = None,
-    ) -> None:
-        super().__init__(model, classes, data_config, optim_config)
-        self.data = data
-        self.records = data.splits[split]
 
     def compute_losses(self, images: Tensor, batch: Batch) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = self.model.loss(self.model(images), batch.targets)
         return losses
 
     def infer(self, images: Tensor) -> list[Detections]:
-        found = self.model.decode(self.model(images), self.data_config.image_size)
+        found = self.model.decode(self.evaluated_model(images), self.data_config.image_size)
         return [Detections(*(column.cpu() for column in detections)) for detections in found]
 
     def detections(self) -> dict[int, Detections]:
@@ -64,9 +47,12 @@ class DetectionTask(Task):
             result[index] = Detections(*(column[kept] for column in columns))
         return result
 
-    def compute_metrics(self, outputs: dict[int, Any]) -> dict[str, Any]:
-        truths = [self.records[index].truth for index in outputs]
+    def compute_metrics(self) -> dict[str, Any]:
+        truths = [self.records[index].truth for index in self.outputs]
         return coco_metrics(truths, list(self.detections().values()), self.data.classes)
+
+    def results(self, split: str) -> list[dict[str, Any]]:
+        return to_results(self.data, split, self.detections())
 
     def draw_targets(self, batch: Batch) -> list[Image.Image]:
         images = to_pictures(self.images_of(batch)[:PICTURED_IMAGES])

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from fusedet import ops
-from fusedet.data.results import read_results, to_results
+from fusedet.data.results import read_results
 from fusedet.detection import Detections, Truth
 from fusedet.detection.coco_metric import coco_metrics
 from fusedet.detection.structures import Size
 from fusedet.detection.voc_metric import voc07_average_precision
 from fusedet.errors import UserError
-from fusedet.models import Detector, build_detector
+from fusedet.models.build import task_of
+from fusedet.training.assembly import TASKS, build_model
 from fusedet.training.checkpoints import Stored, read_checkpoint
 from fusedet.training.config import DataConfig, EvalConfig, checked, with_overrides
 from fusedet.training.datasets import Loaders, load_data
@@ -62,7 +63,7 @@ def _score_checkpoint(
         raise UserError("trainer.limit_val_batches=0 scores nothing. Raise it.")
     # The layers and the anchors' shapes are those of the size that it was trained at.
     trained_size = checked(DataConfig, stored.config["data"], "data").image_size
-    model = build_detector(values["model"], len(stored.classes), trained_size)
+    model = build_model(values["model"], stored.classes, trained_size)
     stored.load_into(model)
     _check_size(model, data_config.image_size, trained_size)
     log.info(
@@ -71,9 +72,12 @@ def _score_checkpoint(
         stored.path,
         *data_config.image_size,
     )
-    data = load_data(data_config, [config.split])
+    kind = task_of(values["model"])
+    if config.voc07 and kind != "detect":
+        raise UserError(f"voc07=true is for detectors, but {stored.path} is a classifier.")
+    data = load_data(data_config, [config.split], kind, trained_on=stored)
     _check_classes(stored, data.classes)
-    task = DetectionTask(model, stored.classes, data, config.split, data_config)
+    task = TASKS[kind](model, stored.classes, data, config.split, data_config)
     loaders = Loaders(data_config, [], task.records)
     loaders.check_limit("limit_val_batches", trainer, loaders.val_samples)
     ops_path = prepare_operators(trainer)
@@ -83,16 +87,16 @@ def _score_checkpoint(
     with trainer_errors():
         trainer.validate(task, loaders, verbose=False)
     metrics: dict[str, Any] = task.metrics | {"ops": ops_path, "split": config.split}
-    found = task.detections()
-    if config.voc07:
+    if config.voc07 and isinstance(task, DetectionTask):
+        found = task.detections()
         _add_voc07(metrics, [task.records[index].truth for index in found], list(found.values()))
     if trainer.is_global_zero:
         write_json(run_dir / "metrics.json", metrics)
-        write_json(run_dir / "predictions.json", to_results(data, config.split, found), indent=None)
+        write_json(run_dir / "predictions.json", task.results(config.split), indent=None)
     return Outcome(run_dir, metrics, metrics[task.score_key])
 
 
-def _check_size(model: Detector, size: Size, trained_size: Size) -> None:
+def _check_size(model: torch.nn.Module, size: Size, trained_size: Size) -> None:
     try:
         with ops.backend("reference"), torch.no_grad():
             model.eval()(torch.empty(0, 3, *size))

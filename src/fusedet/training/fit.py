@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning
-import torch
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping
 
 from fusedet import ops
+from fusedet.data import DetectionData
 from fusedet.errors import UserError
-from fusedet.models import build_detector, load_pretrained
+from fusedet.models.build import task_of
+from fusedet.training.assembly import training_task
 from fusedet.training.checkpoints import Checkpoints, Stored, checkpoint_path, read_checkpoint
 from fusedet.training.config import TrainConfig, checked, with_overrides
 from fusedet.training.dashboard import Dashboard
 from fusedet.training.datasets import Loaders, load_data
-from fusedet.training.detection_task import DetectionTask
 from fusedet.training.run_folder import (
     RunLog,
     choose_run_dir,
@@ -73,14 +73,16 @@ def _run(values: Mapping[str, Any], stored: Stored | None) -> Outcome:
         choose_run_dir(config.run_dir)
     with RunLog() as run_log, ops.backend(config.ops):
         trainer = make_trainer(config.trainer)
-        task, loaders = _prepare(config, stored)
+        data = _training_data(config, stored)
+        task, model_config = training_task(config, data, resuming=stored is not None)
+        loaders = Loaders(config.data, data.splits["train"], data.splits["val"], config.seed)
         _check_limits(trainer, config, loaders)
         ops_path = prepare_operators(trainer)
 
         # Only now is anything written.
         run_dir = claim_run_dir(config.run_dir) if stored is None else stored.path.parents[1]
         run_log.write_to(run_dir)
-        checkpoints = Checkpoints(run_dir, dict(values), ops_path)
+        checkpoints = Checkpoints(run_dir, {**values, "model": model_config}, ops_path)
         if stored and stored.finished_epochs >= config.trainer.max_epochs and checkpoints.best:
             log.info("This run has finished its epochs. Raise trainer.max_epochs to train on.")
         else:
@@ -89,25 +91,14 @@ def _run(values: Mapping[str, Any], stored: Stored | None) -> Outcome:
     return Outcome(run_dir, checkpoints.best, checkpoints.best[task.score_key])
 
 
-def _prepare(config: TrainConfig, stored: Stored | None) -> tuple[Task, Loaders]:
-    data = load_data(config.data, ("train", "val"))
-    torch.manual_seed(config.seed)
-    model = build_detector(config.model, len(data.classes), config.data.image_size)
-    log.info(
-        "Model: %s, %.1f M parameters, at %dx%d px.",
-        config.model["name"],
-        sum(parameter.numel() for parameter in model.parameters()) / 1e6,
-        *config.data.image_size,
-    )
-    if stored is None:
-        load_pretrained(model.backbone, config.model.get("pretrained"))
-    elif stored.classes != data.classes:
+def _training_data(config: TrainConfig, stored: Stored | None) -> DetectionData:
+    data = load_data(config.data, ("train", "val"), task_of(config.model))
+    if stored is not None and stored.classes != data.classes:
         raise UserError(
             f"{config.data.root} has the classes {data.classes}, but the run was started on "
             f"{stored.classes}. Point data.root at that data."
         )
-    task = DetectionTask(model, data.classes, data, "val", config.data, config.optim)
-    return task, Loaders(config.data, data.splits["train"], data.splits["val"], config.seed)
+    return data
 
 
 def _check_limits(trainer: lightning.Trainer, config: TrainConfig, loaders: Loaders) -> None:
@@ -141,6 +132,8 @@ def _fit(
             _Patience("score", patience=patience, mode="max", check_on_train_epoch_end=False)
         )
     trainer.callbacks += [*callbacks, checkpoints]  # type: ignore[attr-defined]
+    profiler = trainer.profiler  # type: ignore[attr-defined]
+    profiler.dirpath, profiler.filename = checkpoints.run_dir, "profile"
     try:
         with trainer_errors():
             trainer.fit(task, loaders, ckpt_path=stored.path if stored else None)

@@ -13,14 +13,13 @@ from typing import IO, Any
 
 from fusedet.errors import UserError
 
-# Lightning starts further ranks by running the command again. This tells them the first's folder.
-_SHARED_FOLDER = "FUSEDET_RUN_DIR"
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 
 
 def choose_run_dir(asked: str | None) -> Path:
     """The folder for a new run. It is not made yet, so a mistake leaves nothing behind."""
-    if is_follower() and _SHARED_FOLDER in os.environ:
-        return Path(os.environ[_SHARED_FOLDER])
+    if is_follower():  # which writes nothing, and may come after the first rank has
+        return Path(asked or "runs")
     if asked is None:
         stamp = f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
         names = itertools.chain([stamp], (f"{stamp}_{count}" for count in itertools.count(2)))
@@ -50,13 +49,12 @@ def claim_run_dir(asked: str | None) -> Path:
             raise UserError(
                 f"run_dir: {folder} cannot be made: {error.strerror}. Name another folder."
             ) from error
-        os.environ[_SHARED_FOLDER] = str(folder)
         return folder
 
 
 def is_follower() -> bool:
     """Whether this process is a rank other than the first."""
-    return any(os.environ.get(name, "0") != "0" for name in ("RANK", "LOCAL_RANK", "NODE_RANK"))
+    return any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES)
 
 
 class RunLog:

@@ -10,17 +10,22 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from fusedet.data import DetectionData
 from fusedet.data.batches import Batch
 from fusedet.data.render import render
 from fusedet.errors import UserError
 from fusedet.training import optim
+from fusedet.training.averaging import frozen_copy, update_average
 from fusedet.training.config import DataConfig, OptimConfig
 
 PICTURED_IMAGES = 8
 
 
 class Task(lightning.LightningModule, ABC):
-    """A model with its loss and its metrics. Callbacks read the attributes below."""
+    """A model with its loss and its metrics. Callbacks read the attributes below.
+
+    It is scored on `data`'s `split`, whose classes are matched with the model's by name.
+    """
 
     score_key: str
     """The entry of `metrics` by which checkpoints are ranked."""
@@ -31,12 +36,17 @@ class Task(lightning.LightningModule, ABC):
         self,
         model: nn.Module,
         classes: Sequence[str],
+        data: DetectionData,
+        split: str,
         data_config: DataConfig,
         optim_config: OptimConfig | None = None,
     ) -> None:
         super().__init__()
         self.model = model
+        self.average = frozen_copy(model) if optim_config and optim_config.ema else None
         self.classes = list(classes)
+        self.data = data
+        self.records = data.splits[split]
         self.data_config = data_config
         self.optim_config = optim_config
         self.learning_rate = 0.0
@@ -47,6 +57,8 @@ class Task(lightning.LightningModule, ABC):
         self.validated_step: int | None = None
         self.outputs: dict[int, Any] = {}
         """The latest validation's result for each image, by its index."""
+        self.facts: dict[str, Any] = {}
+        """What metrics.json says besides the metrics."""
         self.checkpoint_entries: dict[str, Any] = {}
         self._loss_sum: Tensor | float = 0.0
         self._batches = 0
@@ -59,7 +71,12 @@ class Task(lightning.LightningModule, ABC):
         """A result for each image, on the CPU."""
 
     @abstractmethod
-    def compute_metrics(self, outputs: dict[int, Any]) -> dict[str, Any]: ...
+    def compute_metrics(self) -> dict[str, Any]:
+        """The metrics of `outputs`."""
+
+    @abstractmethod
+    def results(self, split: str) -> list[dict[str, Any]]:
+        """`outputs` as they go into predictions.json."""
 
     @abstractmethod
     def draw_targets(self, batch: Batch) -> list[Image.Image]:
@@ -68,6 +85,10 @@ class Task(lightning.LightningModule, ABC):
     @abstractmethod
     def draw_predictions(self, batch: Batch) -> list[Image.Image]:
         """The first images of the batch just validated, with truth and prediction."""
+
+    @property
+    def evaluated_model(self) -> Any:
+        return self.model if self.average is None else self.average
 
     def images_of(self, batch: Batch) -> Tensor:
         return render(batch.sources, self.data_config.image_size)
@@ -105,6 +126,11 @@ class Task(lightning.LightningModule, ABC):
         self._batches += 1
         return total
 
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        if self.average is not None and self.optim_config and self.optim_config.ema:
+            update_average(self.average, self.model, self.optim_config.ema, self.global_step)
+
     def mean_loss(self) -> float:
         """Over this epoch so far. It waits for the device, and stops a run that has diverged."""
         mean = float(self._loss_sum) / max(1, self._batches)
@@ -134,6 +160,6 @@ class Task(lightning.LightningModule, ABC):
             # By index, so that an image that pads a rank's share counts once.
             self.outputs = {index: output for share in shares for index, output in share.items()}
         self.outputs = dict(sorted(self.outputs.items()))
-        self.metrics = self.compute_metrics(self.outputs)
+        self.metrics = self.compute_metrics()
         self.validated_step = self.global_step
         self.log("score", self.metrics[self.score_key], logger=False)

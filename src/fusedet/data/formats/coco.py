@@ -28,6 +28,9 @@ def read(files: FileIndex) -> RawData | None:
         document = load_json(path)
         if not (isinstance(document, dict) and {"images", "annotations"} & document.keys()):
             continue
+        if split == "test" and not document.get("annotations"):
+            data.notes.append(f"{path} has no labels, so it is left out.")
+            continue
 
         def find_image(name: str, path: Path = path, split: str | None = split) -> Path | None:
             return files.find_image(name, path, split)

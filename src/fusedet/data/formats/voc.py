@@ -26,7 +26,7 @@ def read(files: FileIndex) -> RawData | None:
                 continue
         # The XML's own name comes first, because <filename> goes stale when files are renamed.
         written = root.findtext("filename") or ""
-        image = files.image_beside(path) or files.find_image(written, path, split)
+        image = files.image_beside(path) or files.find_image(written, path, split, exact=False)
         if image is None:
             data.missing_images.append(f"{path}: no image {written or path.stem}")
         else:
@@ -73,15 +73,20 @@ def read_list(path: Path) -> list[str]:
     return [name.stem if name.suffix.lower() in IMAGE_SUFFIXES else name.name for name in names]
 
 
+def _listed_folder(listing: Path) -> Path | None:
+    sets = listing.parents[1] if listing.parent.name == "Main" else listing.parent
+    return sets.parent if sets.name == "ImageSets" else None
+
+
 def _listed_splits(files: FileIndex) -> dict[Path, dict[str, str]]:
     """For each folder with an ImageSets/Main, the split of every stem that is listed there."""
     lists: dict[Path, dict[str, Path]] = {}
     for path in files.with_suffix(".txt"):
         # Names such as car_train.txt are VOC's lists for classification.
-        if path.parent.parts[-2:] == ("ImageSets", "Main") and path.stem.isalpha():
+        if (folder := _listed_folder(path)) and path.stem.isalpha():
             name = "trainval" if path.stem == "trainval" else split_named(path.stem)
             if name:
-                lists.setdefault(path.parents[2], {})[name] = path
+                lists.setdefault(folder, {})[name] = path
     listed: dict[Path, dict[str, str]] = {}
     for folder, paths in lists.items():
         training = paths.get("train") or paths.get("trainval")

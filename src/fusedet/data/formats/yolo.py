@@ -1,5 +1,6 @@
 """YOLO: a text file for each image, with a class and a relative box on each line."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ _MAX_COORDINATE = 2
 
 
 def read(files: FileIndex) -> RawData | None:
-    labels: dict[Path, Path] = {}
+    candidates: dict[Path, list[Path]] = defaultdict(list)
     orphans = []
     for path in files.with_suffix(".txt"):
         if image := files.image_beside(path):
-            labels[image] = path
+            candidates[image].append(path)
         elif path.name not in _NAME_LISTS:
             orphans.append(path)
+    labels = {image: _own_label(image, paths) for image, paths in candidates.items()}
     if not labels:
         return None
     data = RawData("YOLO")
@@ -33,15 +35,18 @@ def read(files: FileIndex) -> RawData | None:
 
     names_file, description = _find_description(files)
     names = None if names_file is None else _names(names_file, description["names"])
+    poses = "kpt_shape" in description
     declared = _declared_splits(files, names_file, description)
-    # By YOLO's convention an image without a label file shows only background.
+    # By YOLO's convention an image without a label file shows only background. But a split
+    # without any label file is just unlabelled.
     image_folders = {image.parent for image in labels}
+    labelled_splits = {declared.get(image) for image in labels} - {None}
     for image in files.images:
-        if image.parent not in image_folders:
+        if image.parent not in image_folders and declared.get(image) not in labelled_splits:
             continue
         split = declared.get(image) or files.split_of(image)
         label = labels.get(image)
-        boxes = [] if label is None else _read_boxes(label, names, names_file)
+        boxes = [] if label is None else _read_boxes(label, names, names_file, poses)
         data.images.append(RawImage(image, label or image, split, boxes, relative=True))
     if unlabelled := len(data.images) - len(labels):
         data.notes.append(f"{unlabelled} images have no label file, and count as background.")
@@ -52,6 +57,15 @@ def read(files: FileIndex) -> RawData | None:
     data.classes = list(dict.fromkeys(names.values()))
     data.category_ids["all"] = {name: index for index, name in names.items()}
     return data
+
+
+def _own_label(image: Path, labels: list[Path]) -> Path:
+    """Of several files named after an image, the one where YOLO itself would look."""
+    twin = Path(*("labels" if name == "images" else name for name in image.parent.parts))
+    usual = labels if len(labels) == 1 else [path for path in labels if path.parent == twin]
+    if len(usual) != 1:
+        raise UserError(f"{labels[0]} and {labels[1]} both label {image}. Move one away.")
+    return usual[0]
 
 
 def _find_description(files: FileIndex) -> tuple[Path | None, dict[str, Any]]:
@@ -70,9 +84,20 @@ def _find_description(files: FileIndex) -> tuple[Path | None, dict[str, Any]]:
         if isinstance(content, dict) and "names" in content:
             return path, content
     lists = [path for path in files.with_suffix(".txt") if path.name in _NAME_LISTS]
-    for path in by_depth(lists + files.with_suffix(".names", ".labels")):
-        return path, {"names": [line for line in read_text(path).splitlines() if line.strip()]}
-    return None, {}
+    named = {
+        path: [line.strip() for line in read_text(path).splitlines() if line.strip()]
+        for path in by_depth(lists + files.with_suffix(".names", ".labels"))
+    }
+    if not named:
+        return None, {}
+    longest = max(named, key=lambda path: len(named[path]))
+    for path, names in named.items():
+        if names != named[longest][: len(names)]:
+            raise UserError(
+                f"{path} and {longest} number the classes differently. "
+                "Renumber the labels to one list, and keep only that."
+            )
+    return longest, {"names": named[longest]}
 
 
 def _names(path: Path, names: object) -> dict[int, str]:
@@ -115,7 +140,9 @@ def _declared_splits(
     return splits
 
 
-def _read_boxes(path: Path, names: Mapping[int, str] | None, source: Path | None) -> list[RawBox]:
+def _read_boxes(
+    path: Path, names: Mapping[int, str] | None, source: Path | None, poses: bool
+) -> list[RawBox]:
     boxes = []
     for count, line in enumerate(read_text(path).splitlines(), start=1):
         if not (words := line.partition("#")[0].split()):
@@ -132,7 +159,9 @@ def _read_boxes(path: Path, names: Mapping[int, str] | None, source: Path | None
                 f"({min(names)} to {max(names)}). Add the name or correct the line."
             )
         name = str(int(index)) if names is None else names[int(index)]
-        boxes.append(RawBox(f"line {count}", name, _corners(values, place)))
+        boxes.append(
+            RawBox(f"line {count}", name, _corners(values[:4] if poses else values, place))
+        )
     return boxes
 
 

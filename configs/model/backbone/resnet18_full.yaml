@@ -1,0 +1,11 @@
+# All four stages, down to stride 32.
+_target_: fusedet.models.Backbone
+imagenet_weights: timm/resnet18.a1_in1k
+frozen_stages: 0
+frozen_norms: false
+stem_width: 64
+stages:
+  - { block: basic, width: 64, depth: 2, stride: 1, dilation: 1 }
+  - { block: basic, width: 128, depth: 2, stride: 2, dilation: 1 }
+  - { block: basic, width: 256, depth: 2, stride: 2, dilation: 1 }
+  - { block: basic, width: 512, depth: 2, stride: 2, dilation: 1 }

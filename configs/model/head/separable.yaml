@@ -1,0 +1,2 @@
+_target_: fusedet.models.SeparableHead
+kernel_size: 3

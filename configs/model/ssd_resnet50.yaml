@@ -1,0 +1,3 @@
+defaults:
+  - ssd_resnet
+  - override backbone: resnet50

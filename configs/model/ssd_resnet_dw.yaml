@@ -1,0 +1,4 @@
+defaults:
+  - ssd_resnet
+  - override backbone: resnet_dw
+  - override head: separable

@@ -1,0 +1,18 @@
+# The modern recipe: a whole ResNet-18, a top-down neck, and one point per cell.
+defaults:
+  - ssd_resnet
+  - _self_
+  - override backbone: resnet18_full
+  - override neck: fpn
+  - override head: tower
+  - override loss: task_aligned
+
+neck:
+  max_levels: 3
+
+anchors:
+  one_per_cell: true
+  scales: [32, 64, 128, 192, 256, 288, 320]
+
+postprocess:
+  nms_iou: 0.6

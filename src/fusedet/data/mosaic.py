@@ -1,0 +1,30 @@
+"""Four images in one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fusedet.data.framing import Frame
+
+TILES = 4
+_CENTRE_RANGE = (0.3, 0.7)
+_SCALE_RANGE = (0.5, 1.0)
+
+
+def arrange_mosaic(rng: np.random.Generator, frames: Sequence[Frame]) -> list[Frame]:
+    """Shrinks four frames and lays them around a random point, each cut to its quarter."""
+    centre = rng.uniform(*_CENTRE_RANGE, 2)
+    tiles = []
+    for frame, corner in zip(frames, np.array([[0, 0], [1, 0], [0, 1], [1, 1]]), strict=True):
+        scale = rng.uniform(*_SCALE_RANGE)
+        start = centre - scale * (1 - corner)
+        region = np.concatenate((np.maximum(start, 0), np.minimum(start + scale, 1)))
+        if frame.flipped:  # The window is given before the flip.
+            start[0] = 1 - start[0] - scale
+        extent = (frame.window[2:] - frame.window[:2]) / scale
+        origin = frame.window[:2] - start * extent
+        tiles.append(
+            replace(frame, window=np.concatenate((origin, origin + extent)), region=region)
+        )
+    return tiles

@@ -1,0 +1,113 @@
+"""The blocks that a backbone's stages are made of."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, PositiveInt, validate_call
+from torch import Tensor, nn
+
+from fusedet.nn import BasicBlock, BatchNormAct2d, DepthwiseConv2d
+from fusedet.ops.convolution import checked_convolution
+
+
+def _odd(size: int) -> int:
+    if size % 2 == 0:
+        raise ValueError("it must be odd, so that the maps stay centred")
+    return size
+
+
+OddSize = Annotated[PositiveInt, AfterValidator(_odd)]
+
+
+class Block(nn.Module):
+    """Built from `channels`, `width`, `stride`, `dilation` and its stage's other keys.
+
+    It maps [N, channels, H, W] to [N, width, ceil(H / stride), ceil(W / stride)].
+    """
+
+
+def convolution(
+    channels: int, width: int, kernel_size: int, stride: int = 1, dilation: int = 1
+) -> nn.Conv2d:
+    """A convolution for a norm to follow: it keeps the size, and has no bias."""
+    padding = dilation * (kernel_size - 1) // 2
+    kind = _Pointwise if kernel_size == 1 and stride > 1 else nn.Conv2d
+    conv = kind(channels, width, kernel_size, stride, padding, dilation, bias=False)
+    nn.init.kaiming_normal_(conv.weight, nonlinearity="relu")
+    return conv
+
+
+def conv_norm(
+    channels: int, width: int, kernel_size: int, stride: int = 1, act: str = "relu"
+) -> nn.Sequential:
+    return nn.Sequential(
+        convolution(channels, width, kernel_size, stride), BatchNormAct2d(width, act=act)
+    )
+
+
+class _Pointwise(nn.Conv2d):
+    """Goes through `ops`, which steers narrow strided 1x1 convolutions around a oneDNN bug."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return checked_convolution("", self.stride[0], 0, 1, groups=1).forward(x, self.weight)
+
+
+class Basic(BasicBlock, Block):
+    """ResNet-18's and ResNet-34's block, as one fused operator."""
+
+    @validate_call
+    def __init__(self, channels: int, width: int, stride: int, dilation: int) -> None:
+        super().__init__(channels, width, stride, dilation=dilation)
+
+
+class Bottleneck(Block):
+    """ResNet-50's block, with torchvision's keys. Its 3x3 has `width / expansion` channels."""
+
+    @validate_call
+    def __init__(
+        self, channels: int, width: int, stride: int, dilation: int, expansion: PositiveInt = 4
+    ) -> None:
+        super().__init__()
+        if width % expansion:
+            raise ValueError(f"a bottleneck's width must be a multiple of {expansion}, got {width}")
+        inner = width // expansion
+        self.conv1, self.bn1 = convolution(channels, inner, 1), BatchNormAct2d(inner)
+        self.conv2, self.bn2 = convolution(inner, inner, 3, stride, dilation), BatchNormAct2d(inner)
+        self.conv3, self.bn3 = convolution(inner, width, 1), BatchNormAct2d(width)
+        same_shape = (channels, stride) == (width, 1)
+        self.downsample = (
+            nn.Identity() if same_shape else conv_norm(channels, width, 1, stride, "identity")
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = self.bn2(self.conv2(self.bn1(self.conv1(x))))
+        return self.bn3(self.conv3(inner), self.downsample(x))
+
+
+class Depthwise(Block):
+    """A depthwise convolution, then a 1x1 one. The input is added where the shape stays."""
+
+    @validate_call
+    def __init__(
+        self,
+        channels: int,
+        width: int,
+        stride: int,
+        dilation: int,
+        kernel_size: OddSize = 3,
+        multiplier: PositiveInt = 1,
+    ) -> None:
+        super().__init__()
+        padding, inner = dilation * (kernel_size - 1) // 2, channels * multiplier
+        self.depthwise = DepthwiseConv2d(
+            channels, kernel_size, stride, padding, dilation, multiplier=multiplier, bias=False
+        )
+        self.bn1 = BatchNormAct2d(inner)
+        self.pointwise, self.bn2 = convolution(inner, width, 1), BatchNormAct2d(width)
+        self.has_residual = (channels, stride) == (width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mixed = self.pointwise(self.bn1(self.depthwise(x)))
+        return self.bn2(mixed, x if self.has_residual else None)
+
+
+BLOCKS: dict[str, type[Block]] = {"basic": Basic, "bottleneck": Bottleneck, "depthwise": Depthwise}

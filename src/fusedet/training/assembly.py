@@ -1,0 +1,60 @@
+"""From a config and its data to a task with its model."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fusedet.data import DetectionData
+from fusedet.detection.anchor_fitting import fit_shapes
+from fusedet.detection.structures import Size
+from fusedet.errors import UserError
+from fusedet.models import Classifier, Detector, build_classifier, build_detector, load_pretrained
+from fusedet.models.build import task_of
+from fusedet.training.anchor_report import report_poor_fits, sample_boxes
+from fusedet.training.classification_task import ClassificationTask
+from fusedet.training.config import TrainConfig, with_overrides
+from fusedet.training.detection_task import DetectionTask
+from fusedet.training.task import Task
+
+log = logging.getLogger(__name__)
+
+TASKS: dict[str, type[Task]] = {"detect": DetectionTask, "classify": ClassificationTask}
+
+
+def build_model(
+    config: Mapping[str, Any], classes: Sequence[str], image_size: Size
+) -> Detector | Classifier:
+    build = build_classifier if task_of(config) == "classify" else build_detector
+    return build(config, len(classes), image_size)
+
+
+def training_task(
+    config: TrainConfig, data: DetectionData, resuming: bool
+) -> tuple[Task, dict[str, Any]]:
+    """The task, and the model's config with the anchors that were fitted for it."""
+    model_config, size = config.model, config.data.image_size
+    torch.manual_seed(config.seed)
+    model = build_model(model_config, data.classes, size)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    log.info(
+        "Model: %s, %.1f M parameters, at %dx%d px.", model_config["name"], parameters / 1e6, *size
+    )
+    facts = {}
+    if isinstance(model, Detector):
+        boxes = sample_boxes(data.splits["train"], config.data.framing)
+        anchors = model_config.get("anchors", {})
+        if anchors.get("fit") and anchors.get("fitted") is None:
+            # Fitting keeps the number of shapes, so the head stays as it is.
+            model.anchor_shapes = fit_shapes(model.anchor_shapes, boxes[:, 2:] - boxes[:, :2])
+            fitted = [[list(shape) for shape in cell] for cell in model.anchor_shapes]
+            model_config = with_overrides(model_config, {"anchors.fitted": fitted})
+        facts["poorly_fitted_boxes"] = report_poor_fits(model, boxes, size)
+    elif config.data.augment.mosaic:
+        raise UserError("A classifier has one label per image. Set data.augment.mosaic=0.")
+    if not resuming:
+        load_pretrained(model, model_config.get("pretrained"), data.classes)
+    task = TASKS[task_of(model_config)](model, data.classes, data, "val", config.data, config.optim)
+    task.facts = facts
+    return task, model_config

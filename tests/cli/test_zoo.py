@@ -1,0 +1,79 @@
+import json
+
+import pytest
+import torch
+
+from fusedet.training.checkpoints import read_checkpoint
+from tests.cli.conftest import LEARNING, fusedet, metrics_of, train
+from tests.cli.test_train import curves, last_weights
+from tests.configs import FEW_SHAPES, options
+from tests.data.files import image
+
+SHORT = ("data.image_size=64", "trainer.max_epochs=1", "trainer.accelerator=cpu", *FEW_SHAPES)
+
+
+@pytest.mark.parametrize("entry", options("model"))
+def test_every_entry_trains_and_its_checkpoint_scores_the_same(tmp_path, entry):
+    fusedet("train", f"model={entry}", *SHORT, "trainer.limit_train_batches=1", "run_dir=run")
+    fusedet("eval", "ckpt=run", "trainer.accelerator=cpu", "run_dir=out")
+    assert metrics_of(tmp_path / "out")["per_class"] == metrics_of(tmp_path / "run")["per_class"]
+    assert read_checkpoint(tmp_path / "run").config["model"]["name"] == entry
+
+
+def test_fitted_anchors_and_averaged_weights_are_what_the_checkpoint_is_scored_with(tmp_path):
+    extras = ("model.anchors.fit=true", "optim.ema=0.99", "data.augment.mosaic=0.3")
+    short = ("trainer.max_epochs=1", "trainer.limit_train_batches=40")
+    plain = train(
+        tmp_path / "plain", *LEARNING, "trainer.max_epochs=1", "trainer.limit_train_batches=1"
+    )
+    fitted = train(tmp_path / "run", *LEARNING, *short, *extras)
+    assert fitted["poorly_fitted_boxes"] < plain["poorly_fitted_boxes"]
+    fusedet("eval", "ckpt=run", "trainer.accelerator=cpu", "run_dir=out")
+    assert metrics_of(tmp_path / "out")["map"] == fitted["map"] > 0
+    state = torch.load(tmp_path / "run" / "checkpoints" / "last.ckpt")["state_dict"]
+    scored = last_weights(tmp_path / "run")["backbone.conv1.weight"]
+    assert torch.equal(scored, state["average.backbone.conv1.weight"])
+    assert not torch.equal(scored, state["model.backbone.conv1.weight"])
+
+
+def test_a_classifier_learns_class_folders_and_pretrains_a_detector(tmp_path, capsys):
+    for index in range(20):
+        for colour in ("navy", "gold"):
+            image(tmp_path / "data" / colour / f"{index}.png", (70 + index, 50), colour)
+    stages = "model.backbone.stages=[{width:8,depth:1},{block:depthwise,width:16,depth:1,stride:2}]"
+    data = ("data=folder", "data.root=data", "data.image_size=64", "trainer.max_epochs=5")
+    model = (
+        "model=spp_classifier",
+        stages,
+        "model.backbone.stem_width=8",
+        "model.pretrained=false",
+    )
+    fusedet("train", *model, *data, "trainer.accelerator=cpu", "run_dir=classifier")
+    assert metrics_of(tmp_path / "classifier")["top1"] == 1
+    assert "val/top1" in curves(tmp_path / "classifier").Tags()["scalars"]
+
+    fusedet("eval", "ckpt=classifier", "data.image_size=[80,120]", "run_dir=out")
+    results = json.loads((tmp_path / "out" / "predictions.json").read_text())
+    assert [f"/{result['category_name']}/" in result["file_name"] for result in results] == [
+        True
+    ] * 8
+
+    train(
+        tmp_path / "detector",
+        stages,
+        "model.pretrained=classifier",
+        "model.backbone.frozen_stages=2",
+    )
+    key = "backbone.layer2.0.depthwise.weight"
+    assert torch.equal(
+        last_weights(tmp_path / "detector")[key],
+        read_checkpoint(tmp_path / "classifier").weights[key],
+    )
+    assert "nothing that fits neck, head.predictors" in capsys.readouterr().out
+
+
+def test_a_detector_is_fine_tuned_on_other_classes(tmp_path, trained, shared_data, capsys):
+    data = ("data=folder", f"data.root={shared_data / 'cards_sample'}")
+    metrics = train(tmp_path / "run", *LEARNING[:4], *data, f"model.pretrained={trained}")
+    assert "ace" in metrics["per_class"]
+    assert "nothing that fits head.predictors, which" in capsys.readouterr().out

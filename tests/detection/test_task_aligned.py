@@ -1,0 +1,73 @@
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch.testing import assert_close
+
+from fusedet.detection import Predictions, Targets, TaskAlignedLoss, boxes
+from tests.detection.test_boxes_and_anchors import random_boxes
+from tests.detection.test_multibox import ANCHORS
+
+
+def assign_one_image(predicted, scores, truth, labels):
+    """{anchor: (box, quality)}, written out box by box."""
+    overlap = torchvision.ops.box_iou(truth, predicted).double()
+    alignment = scores.T[labels].double() ** 0.5 * overlap**6
+    owners = {}
+    for box, (x0, y0, x1, y1) in enumerate(truth.tolist()):
+        inside = [
+            a for a, (x, y, _, _) in enumerate(ANCHORS.tolist()) if x0 < x < x1 and y0 < y < y1
+        ]
+        for anchor in sorted(inside, key=lambda a: -alignment[box, a])[:10]:
+            if anchor not in owners or overlap[box, anchor] > overlap[owners[anchor], anchor]:
+                owners[anchor] = box
+    assigned = {}
+    for anchor, box in owners.items():
+        own = [a for a in owners if owners[a] == box]
+        assigned[anchor] = (
+            box,
+            alignment[box, anchor] / alignment[box, own].max() * overlap[box, own].max(),
+        )
+    return assigned
+
+
+def test_the_batched_loss_equals_a_loop_over_boxes():
+    counts = [5, 0, 2]
+    truth = torch.stack([random_boxes(5) for _ in counts]) + torch.tensor([0, 0, 10, 10])
+    truth[0, 1] = truth[0, 0] + 2  # so that two boxes want the same anchors
+    labels = torch.randint(3, (3, 5))
+    offsets, logits = torch.randn(3, len(ANCHORS), 4), torch.randn(3, len(ANCHORS), 3)
+    predicted, wanted, box_loss = boxes.decode(offsets, ANCHORS), torch.zeros_like(logits), 0
+    for image, count in enumerate(counts):
+        labels[image, count:] = -1
+        own = (
+            predicted[image],
+            logits[image].sigmoid(),
+            truth[image, :count],
+            labels[image, :count],
+        )
+        for anchor, (box, quality) in assign_one_image(*own).items():
+            wanted[image, anchor, labels[image, box]] = quality
+            pair = (predicted[image, anchor], truth[image, box])
+            box_loss += quality.float() * torchvision.ops.generalized_box_iou_loss(*pair)
+    entropy = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none")
+    class_loss = (entropy * (logits.sigmoid() - wanted) ** 2).sum()
+    losses = TaskAlignedLoss()(Predictions(offsets, logits, ANCHORS), Targets(truth, labels))
+    assert_close(losses, {"box": 2 * box_loss / wanted.sum(), "class": class_loss / wanted.sum()})
+
+
+def test_a_box_between_the_centres_still_gets_an_anchor():
+    targets = Targets(torch.tensor([[[13.0, 13, 19, 19]]]), torch.tensor([[0]]))
+    loss = TaskAlignedLoss()
+    assignment = loss.assign(
+        boxes.to_corners(ANCHORS)[None], torch.zeros(1, len(ANCHORS), 1), ANCHORS, targets
+    )
+    assert int((assignment.quality > 0).sum()) == 1
+    assert not loss.fits(targets.boxes[0], ANCHORS).any()
+
+
+def test_a_batch_without_objects_teaches_background():
+    offsets, logits = (torch.randn(2, len(ANCHORS), n, requires_grad=True) for n in (4, 3))
+    empty = Targets(torch.zeros(2, 1, 4), torch.full((2, 1), -1))
+    sum(TaskAlignedLoss()(Predictions(offsets, logits, ANCHORS), empty).values()).backward()
+    assert not offsets.grad.any()
+    assert (logits.grad > 0).all()
