@@ -74,8 +74,9 @@ def host_recipe(
 
 
 def cpu_recipe() -> Recipe:
-    native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    return host_recipe("cpu", sorted(SOURCES.glob("cpu/*.cpp")), ["-O3", native])
+    x86 = platform.machine() == "x86_64"
+    native = ["-march=native", "-mprefer-vector-width=512"] if x86 else ["-mcpu=native"]
+    return host_recipe("cpu", sorted(SOURCES.glob("cpu/*.cpp")), ["-O3", *native])
 
 
 def cuda_recipe(capabilities: Sequence[tuple[int, int]]) -> Recipe:

@@ -13,6 +13,8 @@ namespace {
 // The outputs that are computed together, to share their loads. Their sums fill half the registers.
 constexpr int kStrip = kRegisterBytes == 64 ? 8 : kRegisterBytes == 32 ? 4 : 2;
 
+constexpr int kProductStrip = 4;  // of the filter gradient
+
 // A row of the source, and the row of the filter that goes with it.
 template <typename M>
 struct Line {
@@ -33,8 +35,9 @@ struct Correlation {
 
 // Computes kCount outputs. kTaps 0 is the general kernel, which reads the geometry at run time.
 template <int kTaps, int kStride, int kCount, typename M>
-FUSEDET_INLINE void correlate_strip(const Correlation<M>& job, int64_t first) {
+FUSEDET_INLINE void correlate_strip(const Correlation<M>& job, int64_t first, Lookahead& ahead) {
   for (int64_t c = 0; c < job.channels; c += kWidth) {
+    ahead.step();
     Vec<M> sums[kCount];
 #pragma GCC unroll 8
     for (int i = 0; i < kCount; ++i) sums[i] = load(job.bias + c);
@@ -70,28 +73,28 @@ FUSEDET_INLINE void correlate_strip(const Correlation<M>& job, int64_t first) {
 }
 
 template <int kTaps, int kStride, typename M>
-void correlate_as(const Correlation<M> job) {
+void correlate_as(const Correlation<M> job, Lookahead& ahead) {
   if (job.count < kStrip) {
-    for (int64_t i = 0; i < job.count; ++i) correlate_strip<kTaps, kStride, 1>(job, i);
+    for (int64_t i = 0; i < job.count; ++i) correlate_strip<kTaps, kStride, 1>(job, i, ahead);
     return;
   }
   // The last strip overlaps the one before it.
   for (int64_t i = 0; i < job.count; i += kStrip) {
-    correlate_strip<kTaps, kStride, kStrip>(job, std::min(i, job.count - kStrip));
+    correlate_strip<kTaps, kStride, kStrip>(job, std::min(i, job.count - kStrip), ahead);
   }
 }
 
 template <typename M>
-void correlate(const Correlation<M>& job) {
+void correlate(const Correlation<M>& job, Lookahead& ahead) {
   const auto is = [&](int taps, int stride) {
     return job.taps == taps && job.stride == stride && job.dilation == 1;
   };
-  if (is(3, 1)) return correlate_as<3, 1>(job);
-  if (is(3, 2)) return correlate_as<3, 2>(job);
-  if (is(5, 1)) return correlate_as<5, 1>(job);
-  if (is(5, 2)) return correlate_as<5, 2>(job);
-  if (is(2, 1)) return correlate_as<2, 1>(job);  // in the input gradient at stride 2
-  correlate_as<0, 0>(job);
+  if (is(3, 1)) return correlate_as<3, 1>(job, ahead);
+  if (is(3, 2)) return correlate_as<3, 2>(job, ahead);
+  if (is(5, 1)) return correlate_as<5, 1>(job, ahead);
+  if (is(5, 2)) return correlate_as<5, 2>(job, ahead);
+  if (is(2, 1)) return correlate_as<2, 1>(job, ahead);  // in the input gradient at stride 2
+  correlate_as<0, 0>(job, ahead);
 }
 
 // The filter as [taps][pitch] and one more row for the bias.
@@ -126,6 +129,11 @@ int64_t input_row(const Axis& rows, int64_t output_row, int k) {
   return row < 0 || row >= rows.in ? -1 : output_row / rows.out * rows.in + row;
 }
 
+// How often a row's innermost loop runs, if it takes `strip` pixels at a time.
+int64_t strip_count(int64_t columns, int64_t channels, int strip) {
+  return columns / strip * ceil_div(channels, kWidth);
+}
+
 int64_t row_grain(const Geometry& shape) {
   return ceil_div(kGrainElements, shape.columns.out * shape.outputs());
 }
@@ -149,8 +157,11 @@ void forward_as(const ForwardParams& p) {
               {x.row(source) - columns.padding * pitch, filter.data() + k * columns.taps * pitch});
         }
       }
+      const int64_t steps = strip_count(columns.out, outputs, kStrip);
+      Lookahead ahead{x.next_rows(rows.stride, steps), y.row_after(row, steps)};
       correlate<M>({lines.data(), int(lines.size()), columns.taps, columns.stride, columns.dilation,
-                    outputs, pitch, pitch, bias, y.start(row), y.pitch(), columns.out});
+                    outputs, pitch, pitch, bias, y.start(row), y.pitch(), columns.out},
+                   ahead);
       y.finish(row);
     }
   });
@@ -190,6 +201,8 @@ void grad_input_as(const GradInputParams& p) {
     std::vector<Line<M>> lines;
     for (int64_t row = begin; row < end; ++row) {
       const Phase down(rows, row % rows.in);
+      const int64_t steps = strip_count(columns.in, outputs, kStrip);
+      Lookahead ahead{{}, dx.row_after(row, steps)};
       for (int64_t column = 0; column < std::min<int64_t>(columns.stride, columns.in); ++column) {
         const Phase across(columns, column);
         lines.clear();
@@ -200,9 +213,11 @@ void grad_input_as(const GradInputParams& p) {
           lines.push_back({dy.row(row / rows.in * rows.out + source) + across.first_output * pitch,
                            filter.data() + tap * pitch});
         }
+        if (column == 0) ahead.first = dy.next_rows(1, steps);
         correlate<M>({lines.data(), int(lines.size()), across.taps, 1, across.dilation, outputs,
                       pitch, -across.tap_step * pitch, zeros, dx.start(row) + column * dx.pitch(),
-                      columns.stride * dx.pitch(), ceil_div(columns.in - column, columns.stride)});
+                      columns.stride * dx.pitch(), ceil_div(columns.in - column, columns.stride)},
+                     ahead);
       }
       dx.finish(row);
     }
@@ -212,14 +227,15 @@ void grad_input_as(const GradInputParams& p) {
 // sums[ky][kx] += the sum over i of dy[i] * x[ky][i * stride + kx], for kSize x kSize taps.
 template <int kSize, int kStride, typename M>
 void add_row_products(const M* dy, const M* const* x, int64_t count, int64_t channels,
-                      int64_t pitch, M* sums) {
-  constexpr int kAtOnce = 4;
+                      int64_t pitch, M* sums, Lookahead& ahead) {
   // Without 32 registers, the sums of one filter row at a time.
   constexpr int kRows = kRegisterBytes == 64 && sizeof(M) == 4 ? kSize : 1;
   for (int64_t c = 0; c < channels; c += kWidth) {
     for (int top = 0; top < kSize; top += kRows) {
       Vec<M> products[kRows][kSize] = {};
-      const auto add = [&](int64_t first, auto n) FUSEDET_LAMBDA {
+      const auto add = [&](int64_t first, auto strip) FUSEDET_LAMBDA {
+        constexpr int n = decltype(strip)::value;
+        ahead.step();
         Vec<M> grads[n];
 #pragma GCC unroll 4
         for (int i = 0; i < n; ++i) grads[i] = load(dy + (first + i) * pitch + c);
@@ -238,7 +254,7 @@ void add_row_products(const M* dy, const M* const* x, int64_t count, int64_t cha
         }
       };
       int64_t i = 0;
-      for (; i + kAtOnce <= count; i += kAtOnce) add(i, Constant<kAtOnce>{});
+      for (; i + kProductStrip <= count; i += kProductStrip) add(i, Constant<kProductStrip>{});
       for (; i < count; ++i) add(i, Constant<1>{});
 #pragma GCC unroll 25
       for (int tap = 0; tap < kRows * kSize; ++tap) {
@@ -294,8 +310,11 @@ void grad_filter_as(const GradFilterParams& p) {
       }
       const M* grads = dy.row(row);
       M* sums = partials + row / per_chunk * table;
+      const int64_t steps = strip_count(columns.out, outputs, kProductStrip);
+      Lookahead ahead{x.next_rows(rows.stride, steps), dy.next_rows(1, steps)};
       const bool tuned = dispatch_tuned(p.shape, [&](auto size, auto stride) {
-        add_row_products<size(), stride()>(grads, lines.data(), columns.out, outputs, pitch, sums);
+        add_row_products<size(), stride()>(grads, lines.data(), columns.out, outputs, pitch, sums,
+                                           ahead);
       });
       if (!tuned) add_row_products(p.shape, grads, lines.data(), pitch, sums);
     }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "cpu/vec.h"
 
 namespace fusedet::spp {
@@ -73,6 +74,15 @@ class Slice {
   std::vector<int> window_columns_;
 };
 
+// Keeps memory busy while this pixel's windows are worked on.
+template <typename T>
+FUSEDET_INLINE void prefetch_later_pixel(const void* tensor, int64_t offset, int64_t channels,
+                                         int64_t count) {
+  constexpr int kPixelsAhead = 4;
+  Prefetch(static_cast<const T*>(tensor) + offset + kPixelsAhead * channels, count * sizeof(T), 1)
+      .step();
+}
+
 template <typename Body>
 void for_each_slice(const Pyramid& shape, const Body& body) {
   const int64_t elements =
@@ -122,6 +132,7 @@ void forward_slice(const ForwardParams& p, Slice slice) {
   alignas(64) M values[kSliceChannels];
   slice.for_each_pixel([&](int pixel, int64_t offset, const std::vector<int64_t>& bins)
                            FUSEDET_LAMBDA {
+                             prefetch_later_pixel<T>(p.x, offset, p.shape.channels, count);
                              for_each_vector(count, [&](int64_t c, int n) FUSEDET_LAMBDA {
                                store(values + c, load(static_cast<const T*>(p.x) + offset + c, n));
                              });
@@ -164,6 +175,7 @@ void backward_slice(const BackwardParams& p, Slice slice) {
   alignas(64) M sums[kSliceChannels];
   slice.for_each_pixel([&](int pixel, int64_t offset, const std::vector<int64_t>& bins)
                            FUSEDET_LAMBDA {
+                             prefetch_later_pixel<T>(p.dx, offset, p.shape.channels, count);
                              for (int64_t c = 0; c < count; c += kWidth) store(sums + c, Vec<M>{});
                              for (const int64_t bin : bins) {
                                if (p.argmax) {

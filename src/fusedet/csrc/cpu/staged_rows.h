@@ -6,6 +6,7 @@
 
 #include <vector>
 
+#include "cpu/prefetch.h"
 #include "cpu/vec.h"
 
 namespace fusedet {
@@ -58,9 +59,11 @@ class StagedRows {
 
   const M* zero_row() { return start_of(held_.size()); }
 
-  // The memory that `row(index)` reads, for prefetching.
-  const T* source(int64_t index) const {
-    return tensor_ + index * layout_.columns * layout_.channels;
+  // For the `count` rows after the furthest one so far. A prefetch beyond the tensor is harmless.
+  Prefetch next_rows(int count, int64_t steps) const {
+    const int64_t size = layout_.columns * layout_.channels;
+    const int64_t next = *std::max_element(held_.begin(), held_.end()) + 1;
+    return {tensor_ + next * size, int64_t(count * size * sizeof(T)), steps};
   }
 
  private:
@@ -117,6 +120,10 @@ class ResultRows {
   int64_t pitch() const { return pitch_; }
 
   M* start(int64_t index) { return direct_ ? reinterpret_cast<M*>(row(index)) : buffer_.data(); }
+
+  Prefetch row_after(int64_t index, int64_t steps) const {
+    return {row(index + 1), int64_t(columns_ * channels_ * sizeof(T)), steps};
+  }
 
   void finish(int64_t index) {
     if (direct_) return;
