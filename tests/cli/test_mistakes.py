@@ -106,3 +106,9 @@ def test_a_diverging_run_stops_with_the_cure(tmp_path, capsys):
         train(tmp_path / "run", "optim=sgd", "optim.lr=1e30", "trainer.gradient_clip_val=null")
     assert "Lower optim.lr" in capsys.readouterr().err
     assert not (tmp_path / "run" / "checkpoints").exists()
+
+
+def test_a_broken_config_file(refused, tmp_path):
+    (tmp_path / "mine" / "optim").mkdir(parents=True)
+    (tmp_path / "mine" / "optim" / "own.yaml").write_text("lr: [1\nname: sgd")
+    refused(r"not valid YAML.*own\.yaml.*line 1", "train", "--config-dir", "mine", "optim=own")

@@ -65,7 +65,15 @@ def test_tensorboard_has_everything_and_the_last_epoch_validates(trained):
 
 
 def test_the_script_prints_a_summary_and_no_warnings(tmp_path):
-    result = run(sys.executable, REPOSITORY / "train.py", *TINY, *FEW_SHAPES, cwd=tmp_path)
+    result = run(
+        sys.executable,
+        REPOSITORY / "train.py",
+        *TINY,
+        *FEW_SHAPES,
+        "model.name='Käfer'",
+        cwd=tmp_path,
+        PYTHONIOENCODING="ascii",
+    )
     (run_dir,) = (tmp_path / "runs").iterdir()
     assert result.stderr == ""
     assert "Warning" not in result.stdout

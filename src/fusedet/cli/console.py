@@ -1,6 +1,8 @@
 """What reaches the terminal: fusedet's own messages, and few others."""
 
+import io
 import logging
+import sys
 import warnings
 from typing import Any
 
@@ -34,6 +36,8 @@ def say(text: str = "", style: str | None = None) -> None:
 
 
 def set_up_console() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # so that no name can crash an ASCII terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
     log.setLevel(logging.DEBUG)
     log.propagate = False
     log.handlers = [_Printer(logging.INFO)]

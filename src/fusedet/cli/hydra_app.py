@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
@@ -74,6 +75,9 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
             app()
         except (HydraException, OmegaConfBaseException) as error:
             raise UserError(_explain(error, verb, quoted)) from error
+        except yaml.YAMLError as error:
+            cause = " ".join(str(error).split())
+            raise UserError(f"A config is not valid YAML: {cause}. Correct it.") from error
     if mistakes:
         raise UserError("\n".join(dict.fromkeys(map(str, mistakes)))) from mistakes[0]
 

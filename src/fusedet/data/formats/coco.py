@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from fusedet.data.files import FileIndex, read_text, split_named
-from fusedet.data.formats.raw import RawBox, RawData, RawImage, flag, labelled_size, number
+from fusedet.data.formats.raw import (
+    RawBox,
+    RawData,
+    RawImage,
+    class_name,
+    flag,
+    labelled_size,
+    number,
+)
 from fusedet.errors import UserError
 
 Id = int | str
@@ -71,7 +79,8 @@ def add_document(
     """Adds one file's classes, images and boxes to `data`."""
     names: dict[Id, str] = {}
     for place, category in entries(path, document, "categories", ("id", "name")):
-        names[_new_id(category, names, f"{path}, {place}")] = str(category["name"]).strip()
+        where = f"{path}, {place}"
+        names[_new_id(category, names, where)] = class_name(category["name"], where)
     ids = {name: key for key, name in names.items() if isinstance(key, int)}
     data.category_ids[split or "all"] = ids
     in_order = sorted(names.values(), key=lambda name: ids.get(name, 0))

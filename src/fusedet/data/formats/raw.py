@@ -1,6 +1,7 @@
 """Labels as a reader found them, before any check against the images."""
 
 import math
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,6 +55,13 @@ def number(value: object, place: str) -> float:
         found = "nothing" if value is None else repr(value)
         raise UserError(f"{place}: expected a number, found {found}. Correct it.")
     return result
+
+
+def class_name(value: object, place: str) -> str:
+    name = unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
+    if not name or any(unicodedata.category(letter) == "Cc" for letter in name):
+        raise UserError(f"{place}: expected a class's name, found {name!r}. Correct it.")
+    return name
 
 
 def flag(value: object, place: str) -> bool:

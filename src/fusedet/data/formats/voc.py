@@ -6,7 +6,15 @@ from xml.etree.ElementTree import Element
 from defusedxml import DefusedXmlException, ElementTree
 
 from fusedet.data.files import IMAGE_SUFFIXES, FileIndex, read_text, split_named, written_path
-from fusedet.data.formats.raw import RawBox, RawData, RawImage, flag, labelled_size, number
+from fusedet.data.formats.raw import (
+    RawBox,
+    RawData,
+    RawImage,
+    class_name,
+    flag,
+    labelled_size,
+    number,
+)
 from fusedet.errors import UserError
 
 
@@ -54,9 +62,7 @@ def annotated_image(root: Element, path: Path, image: Path, split: str | None) -
     boxes = []
     for count, element in enumerate(root.findall("object"), start=1):
         place = f"{path}, object {count}"
-        name = (element.findtext("name") or "").strip()
-        if not name:
-            raise UserError(f"{place}: <name> is missing. Add the class.")
+        name = class_name(element.findtext("name"), f"{place}, <name>")
         x0, y0, x1, y1 = (
             number(element.findtext(f"bndbox/{tag}"), f"{place}, <{tag}>")
             for tag in ("xmin", "ymin", "xmax", "ymax")

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from fusedet.data.files import FileIndex, read_text, shared_tail, split_named, written_path
-from fusedet.data.formats.raw import Corners, RawBox, RawData, RawImage, number
+from fusedet.data.formats.raw import Corners, RawBox, RawData, RawImage, class_name, number
 from fusedet.errors import UserError
 
 _NAME_LISTS = ("classes.txt", "labels.txt")
@@ -105,7 +105,8 @@ def _names(path: Path, names: object) -> dict[int, str]:
         names = dict(enumerate(names))
     if not (isinstance(names, dict) and names and all(isinstance(n, str) for n in names.values())):
         raise UserError(f"{path}: names must list the classes, found {names!r}. Correct it.")
-    return dict(sorted((int(number(k, f"{path}, names")), v.strip()) for k, v in names.items()))
+    place = f"{path}, names"
+    return dict(sorted((int(number(k, place)), class_name(v, place)) for k, v in names.items()))
 
 
 def _declared_splits(
