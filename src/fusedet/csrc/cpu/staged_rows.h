@@ -1,9 +1,10 @@
-// Image rows, copied into the form that a convolution's inner loop wants.
+// Image rows in the form that a convolution's inner loop wants: whole vectors of Math<T>.
 //
-// A staged row is of type Math<T>, has zeros for its padding, and holds whole vectors. So the loops
-// over it have no branches and serve every element type, and memory is read in one straight stream.
+// Rows that are so already are used where they lie. Others are staged in a buffer, so one set of
+// loops serves every element type, channel count and multiplier.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "cpu/prefetch.h"
@@ -29,8 +30,18 @@ class AlignedBuffer {
 
 struct RowLayout {
   int64_t columns, channels;
-  int repeats;          // how often each channel stands in a staged pixel
-  int64_t left, right;  // zero pixels on either side
+  int repeats = 1;  // how often each channel stands in a staged pixel
+  int padding = 0;  // zero pixels on either side
+
+  template <typename T>
+  bool needs_staging() const {
+    return !std::is_same_v<T, Math<T>> || channels % kWidth != 0 || repeats > 1 || padding > 0;
+  }
+
+  template <typename T>
+  int64_t pitch() const {
+    return needs_staging<T>() ? pixel_pitch(channels * repeats) : channels;
+  }
 };
 
 // Keeps the latest `slots` rows of a dense [rows, columns, channels] tensor.
@@ -42,22 +53,25 @@ class StagedRows {
   StagedRows(const void* tensor, RowLayout layout, int64_t slots)
       : tensor_(static_cast<const T*>(tensor)),
         layout_(layout),
-        pitch_(pixel_pitch(layout.channels * layout.repeats)),
-        row_size_((layout.left + layout.columns + layout.right) * pitch_),
+        pitch_(layout.pitch<T>()),
+        row_size_((layout.columns + 2 * layout.padding) * pitch_),
         held_(slots, -1),
-        buffer_((slots + 1) * row_size_),
+        buffer_((layout.needs_staging<T>() ? slots + 1 : 1) * row_size_),
         pixel_(pitch_) {}
+
+  int64_t pitch() const { return pitch_; }
 
   // Points at the row's column 0.
   const M* row(int64_t index) {
     const int64_t slot = index % int64_t(held_.size());
-    M* staged = start_of(slot);
-    if (held_[slot] != index) stage(tensor_ + index * layout_.columns * layout_.channels, staged);
-    held_[slot] = index;
-    return staged;
+    const T* source = tensor_ + index * layout_.columns * layout_.channels;
+    const bool held = std::exchange(held_[slot], index) == index;
+    if (!layout_.needs_staging<T>()) return reinterpret_cast<const M*>(source);
+    if (!held) stage(source, start_of(slot + 1));
+    return start_of(slot + 1);
   }
 
-  const M* zero_row() { return start_of(held_.size()); }
+  const M* zero_row() { return start_of(0); }
 
   // For the `count` rows after the furthest one so far. A prefetch beyond the tensor is harmless.
   Prefetch next_rows(int count, int64_t steps) const {
@@ -67,7 +81,7 @@ class StagedRows {
   }
 
  private:
-  M* start_of(int64_t slot) { return buffer_.data() + slot * row_size_ + layout_.left * pitch_; }
+  M* start_of(int64_t slot) { return buffer_.data() + slot * row_size_ + layout_.padding * pitch_; }
 
   void stage(const T* source, M* target) {
     const int64_t channels = layout_.channels;
@@ -100,21 +114,20 @@ class StagedRows {
 
 // Where the rows of a dense [rows, columns, channels] result are computed.
 //
-// That is the result itself if it holds whole vectors of Math<T>. Otherwise it is a staged row,
-// which `finish` narrows after it has added up each channel's `repeats` neighbouring values.
+// If that is a staged row, `finish` adds up each channel's `repeats` values and narrows the sums.
 template <typename T>
 class ResultRows {
  public:
   using M = Math<T>;
 
-  ResultRows(void* tensor, int64_t columns, int64_t channels, int repeats)
+  ResultRows(void* tensor, RowLayout layout)
       : tensor_(static_cast<T*>(tensor)),
-        columns_(columns),
-        channels_(channels),
-        repeats_(repeats),
-        direct_(std::is_same_v<T, M> && repeats == 1 && channels % kWidth == 0),
-        pitch_(direct_ ? channels : pixel_pitch(channels * repeats)),
-        buffer_(direct_ ? 0 : columns * pitch_),
+        columns_(layout.columns),
+        channels_(layout.channels),
+        repeats_(layout.repeats),
+        direct_(!layout.needs_staging<T>()),
+        pitch_(layout.pitch<T>()),
+        buffer_(direct_ ? 0 : columns_ * pitch_),
         pixel_(pitch_) {}
 
   int64_t pitch() const { return pitch_; }

@@ -118,7 +118,7 @@ Grid strip_grid(const Geometry& shape, int64_t rows, int64_t columns) {
 }
 
 template <typename T, int kSize, int kStride>
-__global__ __launch_bounds__(kBlockThreads) void tuned_forward_kernel(const ForwardParams p) {
+__global__ __launch_bounds__(kBlockThreads, 2) void tuned_forward_kernel(const ForwardParams p) {
   const Geometry& shape = p.shape;
   __shared__ TileFilter<kSize> filter;
   filter.template fill<T>(p.filter, shape.outputs());
@@ -179,7 +179,8 @@ __device__ __forceinline__ void store_input_grads(T* pixel, int64_t o, int multi
 // Its strips are laid over the padded row, so that which taps reach a pixel is known when
 // compiling.
 template <typename T, int kSize, int kStride>
-__global__ __launch_bounds__(kBlockThreads) void tuned_grad_input_kernel(const GradInputParams p) {
+__global__ __launch_bounds__(kBlockThreads,
+                             2) void tuned_grad_input_kernel(const GradInputParams p) {
   const Geometry& shape = p.shape;
   __shared__ TileFilter<kSize> filter;
   filter.template fill<T>(p.filter, shape.outputs());
