@@ -18,8 +18,9 @@ setup: .venv/installed
 train: setup
 	$(BIN)/python train.py model=ssd_resnet $(ARGS)
 
+# Small tensors gain more from two processes than from two threads.
 test: setup
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-all: setup
 	$(BIN)/pytest -m '' $(ARGS)
