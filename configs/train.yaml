@@ -6,6 +6,7 @@ defaults:
   - optim: adamw
   - trainer: default
   - data: shapes
+  - optional schedule: ${data}_${model}
   - experiment: null
 
 ops: auto # auto, fused or reference

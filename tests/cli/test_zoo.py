@@ -69,11 +69,13 @@ def test_a_classifier_learns_class_folders_and_pretrains_a_detector(tmp_path, ca
         last_weights(tmp_path / "detector")[key],
         read_checkpoint(tmp_path / "classifier").weights[key],
     )
-    assert "nothing that fits neck, head.predictors" in capsys.readouterr().out
+    assert "nothing that fits neck.layers.0, head.predictors.0" in capsys.readouterr().out
 
 
 def test_a_detector_is_fine_tuned_on_other_classes(tmp_path, trained, shared_data, capsys):
     data = ("data=folder", f"data.root={shared_data / 'cards_sample'}")
     metrics = train(tmp_path / "run", *LEARNING[:4], *data, f"model.pretrained={trained}")
     assert "ace" in metrics["per_class"]
-    assert "nothing that fits head.predictors, which" in capsys.readouterr().out
+    assert (
+        "nothing that fits head.predictors.0, head.predictors.1, which" in capsys.readouterr().out
+    )

@@ -240,7 +240,8 @@ def test_class_lists_that_disagree_are_refused(tmp_path):
 def test_class_folders(tmp_path, splits):
     for split in splits:
         for name in ("train", "bus"):
-            image(tmp_path / split / name / "deeper" / f"{name}.jpg")
+            image(tmp_path / split / name / f"{name}.jpg")
+    image(tmp_path / ("unlabelled" if len(splits) > 1 else "") / "stray.jpg")
     whole = {name: [(name, (0, 0, 100, 50))] for name in ("train", "bus")}
     assert understood(read_class_folders(tmp_path)) == {split or "train": whole for split in splits}
 

@@ -56,12 +56,12 @@ def test_the_batched_loss_equals_a_loop_over_boxes():
 
 
 def test_a_box_between_the_centres_still_gets_an_anchor():
-    targets = Targets(torch.tensor([[[13.0, 13, 19, 19]]]), torch.tensor([[0]]))
+    targets = Targets(torch.tensor([[[61.0, 61, 66, 66]]]), torch.tensor([[0]]))
     loss = TaskAlignedLoss()
     assignment = loss.assign(
         boxes.to_corners(ANCHORS)[None], torch.zeros(1, len(ANCHORS), 1), ANCHORS, targets
     )
-    assert int((assignment.quality > 0).sum()) == 1
+    assert ANCHORS[assignment.quality[0] > 0][:, :2].tolist() == [[60, 60]]
     assert not loss.fits(targets.boxes[0], ANCHORS).any()
 
 

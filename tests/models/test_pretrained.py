@@ -96,7 +96,29 @@ def test_stages_that_do_not_match_stay_random_and_are_listed(tmp_path, caplog):
 @pytest.mark.parametrize("classes", [["cat", "dog"], ["dog", "cat"]])
 def test_a_detectors_predictors_are_taken_only_for_its_own_classes(tmp_path, classes):
     weights = {f"model.{k}": v for k, v in model_of("ssd_resnet_spp").state_dict().items()}
-    torch.save({"state_dict": weights, "fusedet": {"classes": ["cat", "dog"]}}, tmp_path / "a.ckpt")
+    torch.save(
+        {"state_dict": weights, "fusedet": {"classes": ["cat", "dog"], "config": {"model": {}}}},
+        tmp_path / "a.ckpt",
+    )
     changed = changed_parts(model_of("ssd_resnet_spp"), tmp_path / "a.ckpt", classes)
     assert changed >= {"backbone.layer3", "neck.layers", "head.summary"}
     assert ("head.predictors" in changed) == (classes == ["cat", "dog"])
+
+
+def test_a_larger_image_size_keeps_the_levels_that_the_checkpoint_has(tmp_path, caplog):
+    weights = {f"model.{k}": v for k, v in model_of().state_dict().items()}
+    section = {"classes": [], "config": {"model": {"anchors": {"fitted": [[[9, 9]]]}}}}
+    torch.save({"state_dict": weights, "fusedet": section}, tmp_path / "a.ckpt")
+    larger = build_detector(compose()["model"], 2, (160, 160))
+    load_pretrained(larger, str(tmp_path / "a.ckpt"))
+    assert torch.equal(larger.head.predictors[3].weight, weights["model.head.predictors.3.weight"])
+    assert "nothing that fits neck.layers.3, head.predictors.4, which" in caplog.text
+    assert "learned fitted anchors" in caplog.text
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_freezing_a_stage_without_weights_is_warned_of(tmp_path, caplog, stages):
+    torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "a.pt")
+    model = model_of("ssd_resnet_dw", f"model.backbone.frozen_stages={stages}")
+    load_pretrained(model, str(tmp_path / "a.pt"))
+    assert ("stay random" in caplog.text) == (stages == 2)

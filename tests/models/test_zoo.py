@@ -85,6 +85,18 @@ def test_every_backbone_of_the_classifier(backbone):
     assert_both_paths_take_the_same_step(model)
 
 
+@pytest.mark.parametrize("entry", ["ssd_resnet_dw", "ssd_resnet_spp"])
+def test_outputs_in_float32_on_every_build_of_the_kernels(target, entry):
+    """CUDA's tuned kernels do not run in float64."""
+    model = model_of(f"model={entry}", factor=8).to(target.device)
+    images = torch.randn(4, 3, *SIZE, device=target.device)
+    fused = model(images).logits.detach()
+    with ops.backend("reference"), torch.no_grad():
+        reference, exact = model(images).logits, model.double()(images.double()).logits
+    allowed = 2 * relative_error(reference, exact) + torch.finfo(torch.float32).eps
+    assert relative_error(fused, exact) <= allowed
+
+
 @pytest.mark.parametrize("factor", [4, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_every_entry_overfits_a_tiny_batch(entry, factor):

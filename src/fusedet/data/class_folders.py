@@ -9,6 +9,7 @@ from fusedet.data.formats.raw import RawBox, RawData, RawImage
 from fusedet.data.records import DetectionData
 from fusedet.errors import UserError
 
+_NO_CLASSES = {"images", "jpegimages"}
 _LAYOUT = "Arrange the images as CLASS/*.jpg, or as train/CLASS/*.jpg and val/CLASS/*.jpg."
 
 
@@ -16,21 +17,24 @@ def read_class_folders(root: Path | str) -> DetectionData:
     """Each image gets one box that covers it, so the detector's checks and batches serve."""
     files = FileIndex(existing_folder(root))
     folders = {image: image.parent.relative_to(files.root).parts for image in files.images}
-    # A class may well be called "train", so the top folders are splits only if all can be.
+    # A class may well be called "train", but then it holds images and not only folders.
+    direct = {parts[0] for parts in folders.values() if len(parts) == 1}
     tops = {parts[0] for parts in folders.values() if parts}
-    has_splits = all(map(split_named, tops))
+    has_splits = any(map(split_named, tops - direct)) or all(map(split_named, tops))
     raw = RawData("class folders")
     unplaced = 0
     for image, parts in folders.items():
-        if len(parts) <= has_splits:
+        if len(parts) <= has_splits or (has_splits and not split_named(parts[0])):
             unplaced += 1
             continue
         whole = RawBox("its folder", parts[has_splits], (0, 0, 1, 1))
         split = split_named(parts[0]) if has_splits else None
         raw.images.append(RawImage(image, image, split, [whole], relative=True))
     raw.classes = sorted({image.boxes[0].name for image in raw.images})
-    if {name.lower() for name in raw.classes} & {"images", "jpegimages"} or len(raw.classes) < 2:
+    if {name.lower() for name in [*tops, *raw.classes]} & _NO_CLASSES or len(raw.classes) < 2:
         raise UserError(f"{root} has no folders of classes (it has {raw.classes}). {_LAYOUT}")
     if unplaced:
-        raw.notes.append(f"{unplaced} images are in no class's folder, so they are left out.")
+        raw.notes.append(
+            f"{unplaced} images are in no split's or class's folder, so they are left out."
+        )
     return checked_data(raw)

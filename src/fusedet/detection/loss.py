@@ -11,6 +11,8 @@ from fusedet.detection.structures import Predictions, Targets
 class Loss(nn.Module, ABC):
     """A training objective. It also says what the class logits mean."""
 
+    cure_for_poor_fits = "a larger data.image_size, or model.anchors.fit=true"
+
     @abstractmethod
     def initial_logits(self, num_classes: int) -> Tensor:
         """The K logits that every anchor starts from. K may include a background class."""

@@ -36,6 +36,8 @@ class TaskAlignedLoss(Loss):
     their box fits. Each class has a sigmoid of its own.
     """
 
+    cure_for_poor_fits = "a larger data.image_size, or a lower model.neck.first_stride"
+
     @validate_call
     def __init__(
         self,
@@ -89,9 +91,12 @@ class TaskAlignedLoss(Loss):
         # In logarithms, because a small IoU's sixth power underflows.
         alignment = self.score_power * log_scores + self.iou_power * overlap.clamp(min=1e-9).log()
 
-        # A box too small to hold a centre still gets the anchor that overlaps it most.
+        # A box too small to hold a centre still gets the nearest of the anchors that fit it best.
         candidate = centres_inside(targets.boxes, anchors)
-        closest = boxes.iou(targets.boxes[:, :, None], boxes.to_corners(anchors)).argmax(2, True)
+        fit = boxes.iou(targets.boxes[:, :, None], boxes.to_corners(anchors))
+        centres = (targets.boxes[..., None, :2] + targets.boxes[..., None, 2:]) / 2
+        distance = (centres - anchors[:, :2]).abs().sum(dim=3)
+        closest = distance.where(fit >= 0.99 * fit.amax(2, True), torch.inf).argmin(2, True)
         candidate |= torch.zeros_like(candidate).scatter_(2, closest, ~candidate.any(2, True))
         best = alignment.where(candidate, -torch.inf).topk(min(self.top_k, len(anchors))).indices
         chosen = torch.zeros_like(candidate).scatter_(2, best, True) & candidate & real

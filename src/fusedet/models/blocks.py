@@ -2,11 +2,14 @@
 
 from typing import Annotated
 
+import torch
 from pydantic import AfterValidator, PositiveInt, validate_call
 from torch import Tensor, nn
 
 from fusedet.nn import BasicBlock, BatchNormAct2d, DepthwiseConv2d
 from fusedet.ops.convolution import checked_convolution
+
+_SMALL_START = 0.25
 
 
 def _odd(size: int) -> int:
@@ -42,6 +45,13 @@ def conv_norm(
     return nn.Sequential(
         convolution(channels, width, kernel_size, stride), BatchNormAct2d(width, act=act)
     )
+
+
+def start_small(*convolutions: nn.Conv2d) -> None:
+    """For filters that a norm follows, which ignores their size. Small ones turn faster."""
+    with torch.no_grad():
+        for conv in convolutions:
+            conv.weight *= _SMALL_START
 
 
 class _Pointwise(nn.Conv2d):
@@ -103,6 +113,7 @@ class Depthwise(Block):
         )
         self.bn1 = BatchNormAct2d(inner)
         self.pointwise, self.bn2 = convolution(inner, width, 1), BatchNormAct2d(width)
+        start_small(self.depthwise, self.pointwise)
         self.has_residual = (channels, stride) == (width, 1)
 
     def forward(self, x: Tensor) -> Tensor:

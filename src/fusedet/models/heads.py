@@ -8,7 +8,7 @@ from pydantic import InstanceOf, NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor, nn
 
 from fusedet.detection.structures import FeatureMap
-from fusedet.models.blocks import OddSize, conv_norm
+from fusedet.models.blocks import OddSize, conv_norm, start_small
 from fusedet.nn import BatchNormAct2d, DepthwiseConv2d, SpatialPyramidPool
 
 BOX_OFFSETS = 4
@@ -90,6 +90,7 @@ class SeparableHead(Head):
             )
             for width in widths
         )
+        start_small(*(module for module in self.modules() if isinstance(module, DepthwiseConv2d)))
         self.predictors = shape.predictors(widths, kernel_size=1)
 
     def forward(self, levels: Sequence[Tensor], deepest: Tensor) -> list[Tensor]:

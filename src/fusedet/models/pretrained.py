@@ -1,7 +1,7 @@
 """Starting a model from ImageNet weights or from another run's checkpoint."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
@@ -31,8 +31,7 @@ def load_pretrained(
     """
     if source is False or source is None:
         log.info("Weights: random.")
-        if model.backbone.frozen:
-            log.warning("  Frozen layers will stay random. Set model.pretrained.")
+        _warn_if_frozen(model, model.state_dict())
         return
     if source is True:
         source = model.backbone.imagenet_weights
@@ -78,6 +77,13 @@ def load_pretrained(
         log.warning("  Its stages are deeper than the model's. Left out: %s.", ", ".join(surplus))
     if fresh := [name for name in parts if name not in fitting]:
         log.warning("  It has nothing that fits %s, which start at random.", ", ".join(fresh))
+        _warn_if_frozen(model, [key for name in fresh for key in parts[name]])
+
+
+def _warn_if_frozen(model: nn.Module, random_keys: Iterable[str]) -> None:
+    frozen = {key for key, parameter in model.named_parameters() if not parameter.requires_grad}
+    if frozen.intersection(random_keys):
+        log.warning("  Some frozen layers will stay random. Freeze less, or use other weights.")
 
 
 def _block_of(key: str) -> str:
@@ -90,13 +96,13 @@ def _parts(model: nn.Module) -> dict[str, dict[str, Tensor]]:
     for key, tensor in model.state_dict().items():
         if key.endswith("num_batches_tracked"):  # which not every file has
             continue
-        owner, child = key.split(".")[:2]
-        name = (
-            "backbone.stem"
-            if key.startswith(("backbone.conv1.", "backbone.bn1."))
-            else f"{owner}.{child}"
-        )
-        parts.setdefault(owner if owner == "neck" else name, {})[key] = tensor
+        if key.startswith(("backbone.conv1.", "backbone.bn1.")):
+            name = "backbone.stem"
+        else:  # Necks and heads go level by level, since another image size has other levels.
+            owner, child, *rest = key.split(".")
+            by_level = isinstance(getattr(getattr(model, owner), child), nn.ModuleList)
+            name = f"{owner}.{child}.{rest[0]}" if by_level else f"{owner}.{child}"
+        parts.setdefault(name, {})[key] = tensor
     return parts
 
 
@@ -104,7 +110,10 @@ def _read_weights(source: str, classes: Sequence[str]) -> dict[str, Tensor]:
     """The file's tensors, under the keys that they would have in a model."""
     content = read_tensor_file(locate_weights(source))
     if isinstance(content, Mapping) and CHECKPOINT_SECTION in content:
-        same_classes = content[CHECKPOINT_SECTION].get("classes") == list(classes)
+        section = content[CHECKPOINT_SECTION]
+        same_classes = section.get("classes") == list(classes)
+        if same_classes and section["config"]["model"].get("anchors", {}).get("fitted"):
+            log.warning("  Its predictors learned fitted anchors, and have to adapt to this run's.")
         weights = checkpoint_weights(content).items()
         return {key: t for key, t in weights if same_classes or not key.startswith(_PREDICTORS)}
     for wrapper in ("state_dict", "model"):

@@ -1,6 +1,7 @@
 """How well a detector's anchors suit the training boxes."""
 
 import logging
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -24,7 +25,7 @@ def sample_boxes(records: Sequence[Record], framing: Framing) -> Tensor:
     """Corner boxes [M, 4] in the network's pixels, from images all over the data set."""
     total = sum(len(record.truth.labels) for record in records)
     found = [np.zeros((0, 4))]
-    for record in records[:: max(1, total // _MAX_BOXES)]:
+    for record in records[:: max(1, math.ceil(total / _MAX_BOXES))]:
         fractions, _ = record.training_objects()
         boxes, in_view = framing.frame((record.height, record.width)).to_network(fractions)
         found.append(boxes[in_view])
@@ -42,5 +43,5 @@ def report_poor_fits(model: Detector, boxes: Tensor, image_size: Size) -> float:
     share = poor / max(1, len(boxes))
     log.info("Anchors: %d. None fits %.1f%% of the training boxes well.", len(anchors), 100 * share)
     if share > _WORRYING_SHARE:
-        log.warning("  A larger data.image_size or model.anchors.fit=true may find more of them.")
+        log.warning("  Try %s.", model.loss.cure_for_poor_fits)
     return share

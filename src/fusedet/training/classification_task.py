@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusedet.data.batches import Batch
 from fusedet.data.render import to_pictures
+from fusedet.detection.structures import PADDING_LABEL
 from fusedet.training import pictures
 from fusedet.training.task import PICTURED_IMAGES, Task
 
@@ -18,7 +19,10 @@ class ClassificationTask(Task):
     headline = {"top1": "top-1"}  # noqa: RUF012
 
     def compute_losses(self, images: Tensor, batch: Batch) -> dict[str, Tensor]:
-        return {"class": F.cross_entropy(self.model(images).float(), batch.targets.labels[:, 0])}
+        # A sliver of an image can be too thin to be shown, and then has no label.
+        logits, labels = self.model(images).float(), batch.targets.labels[:, 0]
+        losses = F.cross_entropy(logits, labels, ignore_index=PADDING_LABEL, reduction="none")
+        return {"class": losses.mean()}
 
     def infer(self, images: Tensor) -> list[tuple[str, float]]:
         """Each image's likeliest class and its probability."""
@@ -58,7 +62,8 @@ class ClassificationTask(Task):
         return self._captioned(batch, captions)
 
     def _true_names(self, batch: Batch) -> list[str]:
-        return [self.data.classes[label] for label in batch.targets.labels[:, 0].tolist()]
+        labels = batch.targets.labels[:, 0].tolist()
+        return ["" if label == PADDING_LABEL else self.data.classes[label] for label in labels]
 
     def _captioned(self, batch: Batch, captions: list[str]) -> list[Image.Image]:
         images = to_pictures(self.images_of(batch)[:PICTURED_IMAGES])

@@ -1,0 +1,4 @@
+# @package _global_
+# From random weights it needs more steps than ssd_resnet does.
+trainer:
+  max_epochs: 12
