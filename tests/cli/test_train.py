@@ -117,6 +117,12 @@ def test_workers_do_not_change_the_result(tmp_path):
     torch.testing.assert_close(*(last_weights(tmp_path / n) for n in "02"), rtol=0, atol=0)
 
 
+def test_only_a_profiled_run_has_a_profile(tmp_path, trained):
+    train(tmp_path / "run", "trainer.profiler=simple")
+    assert "training_step" in (tmp_path / "run" / "fit-profile.txt").read_text()
+    assert not list(trained.glob("*profile*"))
+
+
 def test_early_stopping(tmp_path, capsys):
     nothing_found = "model.postprocess.score_threshold=1"
     assert train(tmp_path / "run", "trainer.max_epochs=9", "patience=2", nothing_found)["map"] == 0

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import lightning
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.profilers import PassThroughProfiler
 
 from fusedet import ops
 from fusedet.data import DetectionData
@@ -133,7 +134,8 @@ def _fit(
         )
     trainer.callbacks += [*callbacks, checkpoints]  # type: ignore[attr-defined]
     profiler = trainer.profiler  # type: ignore[attr-defined]
-    profiler.dirpath, profiler.filename = checkpoints.run_dir, "profile"
+    if not (isinstance(profiler, PassThroughProfiler) or is_follower()):
+        profiler.dirpath, profiler.filename = checkpoints.run_dir, "profile"
     try:
         with trainer_errors():
             trainer.fit(task, loaders, ckpt_path=stored.path if stored else None)
