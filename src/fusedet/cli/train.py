@@ -8,8 +8,8 @@ from pathlib import Path
 from fusedet.cli.console import say
 from fusedet.cli.hydra_app import Job, run_with_hydra
 from fusedet.cli.tables import print_per_class
+from fusedet.models.weight_files import checkpoint_path
 from fusedet.training import fit
-from fusedet.training.checkpoints import checkpoint_path
 
 
 def main(arguments: Sequence[str]) -> None:

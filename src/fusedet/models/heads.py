@@ -60,7 +60,17 @@ class Head(nn.Module):
     """
 
 
-class ConvHead(Head):
+class _TowerHead(Head):
+    """Each level goes through its tower and then its predictor."""
+
+    towers: nn.ModuleList
+    predictors: nn.ModuleList
+
+    def forward(self, levels: Sequence[Tensor], deepest: Tensor) -> list[Tensor]:
+        return _per_level(self.predictors, _per_level(self.towers, levels))
+
+
+class ConvHead(_TowerHead):
     """SSD's head: a 3x3 convolution on each level, after `depth` others with norm and ReLU."""
 
     @validate_call
@@ -72,11 +82,8 @@ class ConvHead(Head):
         )
         self.predictors = shape.predictors(widths, kernel_size=3)
 
-    def forward(self, levels: Sequence[Tensor], deepest: Tensor) -> list[Tensor]:
-        return _per_level(self.predictors, _per_level(self.towers, levels))
 
-
-class SeparableHead(Head):
+class SeparableHead(_TowerHead):
     """SSDlite's head: a depthwise convolution with norm and ReLU6, then a 1x1 one."""
 
     @validate_call
@@ -92,9 +99,6 @@ class SeparableHead(Head):
         )
         start_small(*(module for module in self.modules() if isinstance(module, DepthwiseConv2d)))
         self.predictors = shape.predictors(widths, kernel_size=1)
-
-    def forward(self, levels: Sequence[Tensor], deepest: Tensor) -> list[Tensor]:
-        return _per_level(self.predictors, _per_level(self.towers, levels))
 
 
 class SPPHead(Head):

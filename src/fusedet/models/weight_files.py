@@ -52,11 +52,19 @@ def checkpoint_weights(checkpoint: Mapping[str, Any]) -> dict[str, torch.Tensor]
     }
 
 
+def checkpoint_path(run_dir: Path, name: str) -> Path:
+    return run_dir / "checkpoints" / f"{name}.ckpt"
+
+
+def best_if_run(path: Path) -> Path:
+    """A run's folder stands for its best checkpoint, and any other path for itself."""
+    best = checkpoint_path(path, "best")
+    return best if best.is_file() else path
+
+
 def locate_weights(source: str) -> Path:
     """The file that a path, a run's folder or a hub name stands for."""
-    path = Path(source).expanduser()
-    if (best := path / "checkpoints" / "best.ckpt").is_file():
-        return best
+    path = best_if_run(Path(source).expanduser())
     if path.exists() or path.suffix in _FILE_SUFFIXES or not _HUB_NAME.fullmatch(source):
         return path
     if isinstance(cached := huggingface_hub.try_to_load_from_cache(source, _HUB_FILE), str):

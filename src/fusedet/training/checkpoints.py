@@ -12,7 +12,13 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 
 from fusedet.errors import UserError
-from fusedet.models.weight_files import CHECKPOINT_SECTION, checkpoint_weights, read_tensor_file
+from fusedet.models.weight_files import (
+    CHECKPOINT_SECTION,
+    best_if_run,
+    checkpoint_path,
+    checkpoint_weights,
+    read_tensor_file,
+)
 from fusedet.training.run_folder import replaced_atomically, write_json
 from fusedet.training.task import Task
 
@@ -41,14 +47,9 @@ class Stored:
             ) from error
 
 
-def checkpoint_path(run_dir: Path, name: str) -> Path:
-    return run_dir / "checkpoints" / f"{name}.ckpt"
-
-
 def read_checkpoint(path: Path) -> Stored:
     """Reads a checkpoint, or a run folder's best one."""
-    if checkpoint_path(path, "best").is_file():
-        path = checkpoint_path(path, "best")
+    path = best_if_run(path)
     content = read_tensor_file(path)
     try:
         section = content[CHECKPOINT_SECTION]

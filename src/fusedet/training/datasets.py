@@ -85,23 +85,27 @@ class Loaders(lightning.LightningDataModule):
     def val_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.val_samples, shuffle=False)
 
+    def check_validation_interval(self, trainer: lightning.Trainer) -> None:
+        interval, limit = trainer.val_check_interval, trainer.limit_train_batches
+        batches = self._batch_count(trainer, self.train_samples)
+        limited = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
+        if isinstance(interval, int) and interval > limited:
+            raise UserError(
+                f"trainer.val_check_interval={interval}, but an epoch has {limited} batches. "
+                "Lower it."
+            )
+
     def check_limit(self, name: str, trainer: lightning.Trainer, samples: Samples) -> None:
-        """Refuses a `limit_*_batches` that leaves no batch, or no time to validate."""
-        limit = getattr(trainer, name)
-        batches = math.ceil(len(samples) / trainer.world_size / self.config.batch_size)
-        interval = trainer.val_check_interval
-        if name == "limit_train_batches" and isinstance(interval, int):
-            limited = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
-            if interval > limited:
-                raise UserError(
-                    f"trainer.val_check_interval={interval}, but an epoch has {limited} batches. "
-                    "Lower it."
-                )
+        """Refuses a `limit_*_batches` share that is less than one batch."""
+        limit, batches = getattr(trainer, name), self._batch_count(trainer, samples)
         if isinstance(limit, float) and 0 < limit * batches < 1:
             raise UserError(
                 f"trainer.{name}={limit} leaves none of the {batches} batches. "
                 "Raise it, or give a number of batches."
             )
+
+    def _batch_count(self, trainer: lightning.Trainer, samples: Samples) -> int:
+        return math.ceil(len(samples) / trainer.world_size / self.config.batch_size)
 
     def _loader(self, samples: Samples, shuffle: bool) -> DataLoader[Any]:
         assert self.trainer is not None

@@ -55,7 +55,9 @@ class DetectionTask(Task):
         return to_results(self.data, split, self.detections())
 
     def draw_targets(self, batch: Batch) -> list[Image.Image]:
-        images = to_pictures(self.images_of(batch)[:PICTURED_IMAGES])
+        return self._with_targets(to_pictures(self.images_of(batch)[:PICTURED_IMAGES]), batch)
+
+    def _with_targets(self, images: Tensor, batch: Batch) -> list[Image.Image]:
         drawn = []
         for image, boxes, labels in zip(images, *batch.targets, strict=False):
             real = labels != PADDING_LABEL
@@ -66,7 +68,7 @@ class DetectionTask(Task):
         images = to_pictures(self.images_of(batch)[:PICTURED_IMAGES])
         drawn = []
         for image, truth, index in zip(
-            images, self.draw_targets(batch), batch.indices.tolist(), strict=False
+            images, self._with_targets(images, batch), batch.indices.tolist(), strict=False
         ):
             found = self.outputs[index]
             boxes, scores, labels = (c[found.scores >= _MIN_PICTURED_SCORE] for c in found)

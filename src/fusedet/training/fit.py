@@ -14,8 +14,9 @@ from fusedet import ops
 from fusedet.data import DetectionData
 from fusedet.errors import UserError
 from fusedet.models.build import task_of
+from fusedet.models.weight_files import checkpoint_path
 from fusedet.training.assembly import training_task
-from fusedet.training.checkpoints import Checkpoints, Stored, checkpoint_path, read_checkpoint
+from fusedet.training.checkpoints import Checkpoints, Stored, read_checkpoint
 from fusedet.training.config import TrainConfig, checked, with_overrides
 from fusedet.training.dashboard import Dashboard
 from fusedet.training.datasets import Loaders, load_data
@@ -108,6 +109,7 @@ def _check_limits(trainer: lightning.Trainer, config: TrainConfig, loaders: Load
         raise UserError("trainer.max_steps=0 trains nothing. Raise it, or set -1 for no limit.")
     if trainer.limit_train_batches == 0:
         raise UserError("trainer.limit_train_batches=0 trains nothing. Raise it.")
+    loaders.check_validation_interval(trainer)
     loaders.check_limit("limit_train_batches", trainer, loaders.train_samples)
     loaders.check_limit("limit_val_batches", trainer, loaders.val_samples)
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from fusedet.errors import UserError
+from fusedet.models.weight_files import checkpoint_path
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 
@@ -26,7 +27,7 @@ def choose_run_dir(asked: str | None) -> Path:
         return next(Path(name) for name in names if not Path(name).exists())
     folder = Path(asked).expanduser()
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        resumable = (folder / "checkpoints" / "last.ckpt").is_file()
+        resumable = checkpoint_path(folder, "last").is_file()
         raise UserError(
             f"run_dir: {folder} exists and is not an empty folder. Name a new one"
             + (f", or continue that run with resume={folder}." if resumable else ".")
