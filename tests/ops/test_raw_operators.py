@@ -139,6 +139,12 @@ def test_another_layout_is_refused(device):
         kernels.batch_norm_stats(randn(2, 3, 4, 4, device=device), None, None, 0.1, 0)
 
 
+def test_a_failed_allocation_says_so(device):
+    ops.resolve_backend(device)
+    with pytest.raises(RuntimeError, match="out of memory"):
+        kernels.spp_backward(randn(1, 2**16, device=device), None, [1, 2**16, 2**15, 2**15], 1)
+
+
 def small_network():
     layers = [nn.BatchNormAct2d(8), nn.BasicBlock(8, 8), nn.BasicBlock(8, 16, 2)]
     layers += [nn.ConvAct2d(16, 16, 3, padding=1), nn.BatchNormReluPool2d(16)]

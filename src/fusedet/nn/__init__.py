@@ -5,6 +5,7 @@ from fusedet.nn.batch_norm_act import BatchNormAct2d, BatchNormReluPool2d
 from fusedet.nn.conv_act import ConvAct2d
 from fusedet.nn.depthwise_conv2d import DepthwiseConv2d
 from fusedet.nn.spatial_pyramid_pool import SpatialPyramidPool
+from fusedet.nn.synchronize import synchronize_norms
 
 __all__ = [
     "BasicBlock",
@@ -13,4 +14,5 @@ __all__ = [
     "ConvAct2d",
     "DepthwiseConv2d",
     "SpatialPyramidPool",
+    "synchronize_norms",
 ]

@@ -105,6 +105,7 @@ class BasicBlock(nn.Module):
             groups=self.conv1.groups,
             use_global_stats=self.use_global_stats,
             trainable_statistics=self.trainable_statistics,
+            synchronized=norm_state.is_synchronized(self.bn1),
             observe_hidden=(
                 (lambda hidden: hidden_max.append(_abs_max(hidden))) if self.find_conv_max else None
             ),

@@ -52,6 +52,7 @@ def _call(
     check_input("x", x, ranks=(4,))
     vectors = norm_state.vectors_of(norm, x.dtype)
     training = norm.training or vectors.running_mean is None
+    others["synchronized"] = norm_state.is_synchronized(norm)
     y = operator(x, *vectors, training, norm_state.momentum_of(norm), norm.eps, **others)
     if norm.training:
         norm_state.record_batch(norm, vectors, values_per_channel(x.shape))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedet.ops import ranks
 from fusedet.ops.tensors import math_dtype
 
 
@@ -25,6 +26,11 @@ def vectors_of(norm: nn.BatchNorm2d, dtype: torch.dtype) -> NormVectors:
     )
 
 
+def is_synchronized(norm: nn.Module) -> bool:
+    """Whether `synchronize_norms` has marked it."""
+    return bool(getattr(norm, "synchronized", False))
+
+
 def momentum_of(norm: nn.BatchNorm2d) -> float:
     """The next batch's weight. `momentum=None` weighs all batches alike."""
     if norm.momentum is not None:
@@ -34,7 +40,8 @@ def momentum_of(norm: nn.BatchNorm2d) -> float:
 
 def record_batch(norm: nn.BatchNorm2d, used: NormVectors, values_per_channel: int) -> None:
     """Counts a training batch, and takes back running statistics that were updated as copies."""
-    if used.running_mean is None or values_per_channel == 1:
+    alone = values_per_channel == 1 and not (is_synchronized(norm) and ranks.are_several())
+    if used.running_mean is None or alone:
         return
     if norm.num_batches_tracked is not None:
         norm.num_batches_tracked.add_(1)

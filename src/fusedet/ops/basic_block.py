@@ -42,12 +42,14 @@ def basic_block(
     use_global_stats: bool = False,
     trainable_statistics: bool = False,
     observe_hidden: Callable[[Tensor], None] | None = None,
+    synchronized: bool = False,
 ) -> Tensor:
     """`relu(second(relu(first(x))) + shortcut(x))` for `x` of shape [N, C, H, W].
 
     Without a shortcut, `x` itself is added. The norms use their running statistics when
     `use_global_stats or (not training and not trainable_statistics)`. `observe_hidden` is shown
-    the second convolution's input, which is not otherwise kept.
+    the second convolution's input, which is not otherwise kept. `synchronized` is as in
+    `batch_norm_act`.
     """
     tensors.check_input("x", x, ranks=(4,))
     from_batch = not use_global_stats and (training or trainable_statistics)
@@ -59,7 +61,9 @@ def basic_block(
         conv = checked_convolution(f"{name}.", part.stride, part.padding, part.dilation, groups)
         filter_ = conv.checked_filter(f"{name}.filter", part.filter, x, input_shape[1])
         shape = conv.output_shape(f"{name}.filter", input_shape, filter_)
-        asked = Statistics(part.running_mean, part.running_var, from_batch, momentum, eps)
+        asked = Statistics(
+            part.running_mean, part.running_var, from_batch, momentum, eps, synchronized
+        )
         statistics = norm.checked_statistics(f"{name}.", x, shape, asked, part.weight, part.bias)
         layers.append(Layer(conv, statistics))
         parameters.extend((filter_, dense(part.weight), dense(part.bias)))
@@ -134,7 +138,7 @@ class _Fused(torch.autograd.Function):
         outputs += [conv_norm.forward(*layer, x) for layer in shortcut]
         y, mask = norm.apply_norm(outputs[1], outputs[2] if shortcut else x, "relu", with_mask=True)
         ctx.save_for_backward(x, mask, *parameters[::3], *(t for part in outputs for t in part))
-        ctx.layers = [(layer.convolution, layer.statistics.from_batch) for layer in layers]
+        ctx.layers = [Layer(conv, statistics.for_backward()) for conv, statistics in layers]
         return y
 
     @staticmethod
@@ -149,10 +153,8 @@ class _Fused(torch.autograd.Function):
         def through(index: int, upstream: Upstream, source: Any, added: Upstream | None) -> Any:
             need_filter, *need_affine = need_parameters[3 * index : 3 * index + 3]
             needs = Needs(need_x or source is not x, need_filter, any(need_affine))
-            convolution, from_batch = ctx.layers[index]
             dsource, grads[3 * index : 3 * index + 3] = conv_norm.backward(
-                convolution,
-                from_batch,
+                ctx.layers[index],
                 needs,
                 upstream,
                 outputs[index],

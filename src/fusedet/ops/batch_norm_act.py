@@ -23,16 +23,18 @@ def batch_norm_act(
     eps: float = 1e-5,
     act: str = "relu",
     residual: Tensor | None = None,
+    synchronized: bool = False,
 ) -> Tensor:
     """`act(batch_norm(x) + residual)` for `x` of shape [N, C, ...] and rank 2 to 5.
 
     The four vectors have shape [C] and are float32, or float64 if `x` is. Training uses the
     batch's statistics and updates the running ones in place, unless there is only one value per
-    channel. `act` is `"relu"`, `"relu6"` or `"identity"`.
+    channel. `act` is `"relu"`, `"relu6"` or `"identity"`. With `synchronized`, the batch is that
+    of all of torch.distributed's ranks, which must all make this call.
     """
     tensors.check_input("x", x, ranks=(2, 3, 4, 5))
     norm.check_activation(act)
-    asked = Statistics(running_mean, running_var, training, momentum, eps)
+    asked = Statistics(running_mean, running_var, training, momentum, eps, synchronized)
     statistics = norm.checked_statistics("", x, x.shape, asked, weight, bias)
     if residual is not None:
         if isinstance(residual, Tensor) and tensors.autocast_enabled(x):
@@ -76,7 +78,7 @@ class _Fused(torch.autograd.Function):
         main = norm.normalized(x, statistics, weight, bias)
         y, mask = norm.apply_norm(main, residual, act, with_mask)
         ctx.save_for_backward(mask, *main)
-        ctx.from_batch = statistics.from_batch
+        ctx.statistics = statistics.for_backward()
         return y
 
     @staticmethod
@@ -85,8 +87,8 @@ class _Fused(torch.autograd.Function):
         mask, *saved = ctx.saved_tensors
         _, need_weight, need_bias, need_residual = ctx.needs_input_grad[:4]
         main, upstream = Normalized(*saved), Upstream(channels_last(dy), mask)
-        summed = upstream
-        if ctx.from_batch or need_weight or need_bias:
-            summed = norm.with_sums(upstream, main)
-        dx, dresidual = norm.input_grad(summed if ctx.from_batch else upstream, main, need_residual)
-        return dx, *norm.affine_grads(summed.sums, main), dresidual, None, None, None
+        if ctx.statistics.from_batch or need_weight or need_bias:
+            upstream = norm.with_sums(upstream, main)
+        corrected = upstream._replace(sums=norm.correction(upstream.sums, ctx.statistics, dy.shape))
+        dx, dresidual = norm.input_grad(corrected, main, need_residual)
+        return dx, *norm.affine_grads(upstream.sums, main), dresidual, None, None, None

@@ -23,10 +23,11 @@ def batch_norm_relu_pool(
     training: bool = True,
     momentum: float = 0.1,
     eps: float = 1e-5,
+    synchronized: bool = False,
 ) -> Tensor:
     """`batch_norm_act` with ReLU on [N, C, H, W], then a 3x3 max-pool with stride 2, padding 1."""
     tensors.check_images("x", x)
-    asked = Statistics(running_mean, running_var, training, momentum, eps)
+    asked = Statistics(running_mean, running_var, training, momentum, eps, synchronized)
     statistics = norm.checked_statistics("", x, x.shape, asked, weight, bias)
     if not use_kernels(x.device):
         y = F.relu(norm.reference_norm(x, statistics, weight, bias), inplace=True)
@@ -52,7 +53,7 @@ class _Fused(torch.autograd.Function):
         winners = whole._replace(x=picked)
         y, mask = norm.apply_norm(winners, None, "relu", keep)
         ctx.save_for_backward(x, taps, mask, *winners)
-        ctx.from_batch = statistics.from_batch
+        ctx.statistics = statistics.for_backward()
         return y
 
     @staticmethod
@@ -63,9 +64,7 @@ class _Fused(torch.autograd.Function):
         sums, dpicked = kernels.batch_norm_grad_sums(channels_last(dy), mask, picked, stats, True)
         dx = None
         if ctx.needs_input_grad[0]:
-            count, correcting = (
-                tensors.values_per_channel(x.shape),
-                sums if ctx.from_batch else None,
-            )
+            count = tensors.values_per_channel(x.shape)
+            correcting = norm.correction(sums, ctx.statistics, x.shape)
             dx = kernels.max_pool_grad_input(x, dpicked, taps, stats, weight, correcting, count)
         return dx, *norm.affine_grads(sums, winners), None, None

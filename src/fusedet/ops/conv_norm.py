@@ -46,7 +46,7 @@ def forward(layer: Layer, parameters: Parameters, source: Source) -> Normalized:
     filter_, weight, bias = parameters
     if not winograd.suits(convolution, source, filter_):
         output = channels_last(convolution.forward(activated(source), filter_))
-    elif statistics.from_batch and statistics.is_dense():
+    elif statistics.suits_one_kernel():
         output, stats = winograd.forward_with_stats(
             source, winograd.transformed(filter_), statistics
         )
@@ -73,8 +73,7 @@ def infer(layer: Layer, parameters: Parameters, x: Tensor, residual: Source | No
 
 
 def backward(
-    convolution: Convolution,
-    from_batch: bool,
+    layer: Layer,
     needs: Needs,
     upstream: Upstream,
     output: Normalized,
@@ -83,11 +82,11 @@ def backward(
     added: Upstream | None = None,
 ) -> tuple[Upstream | None, list[Tensor | None]]:
     """The gradient of the source plus `added`, and those of the `Parameters`."""
-    if upstream.sums is None and (from_batch or needs.affine):
+    convolution, statistics = layer
+    if upstream.sums is None and (statistics.from_batch or needs.affine):
         upstream = norm.with_sums(upstream, output)
     affine_grads = norm.affine_grads(upstream.sums, output)
-    if not from_batch:
-        upstream = upstream._replace(sums=None)
+    upstream = upstream._replace(sums=norm.correction(upstream.sums, statistics, output.x.shape))
 
     if winograd.suits(convolution, source, filter_):
         grads = winograd.backward(upstream, output, source, filter_, *needs[:2], added)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusedet.ops import ranks
 from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import check_tensor, dense, math_dtype, values_per_channel
 
@@ -25,10 +26,17 @@ class Statistics(NamedTuple):
     from_batch: bool
     momentum: float
     eps: float
+    synchronized: bool = False
+    """Whether the batch is that of all ranks together."""
 
-    def is_dense(self) -> bool:
-        """Whether a kernel can update the running statistics where they are."""
-        return all(t is None or t.is_contiguous() for t in (self.running_mean, self.running_var))
+    def suits_one_kernel(self) -> bool:
+        """Whether a kernel can take them from the batch, and update the running ones."""
+        running = (self.running_mean, self.running_var)
+        in_place = all(t is None or t.is_contiguous() for t in running)
+        return self.from_batch and in_place and not self.synchronized
+
+    def for_backward(self) -> "Statistics":
+        return self._replace(running_mean=None, running_var=None)
 
 
 class Normalized(NamedTuple):
@@ -70,7 +78,7 @@ def checked_statistics(
     bias: Tensor | None,
 ) -> Statistics:
     """Checks a norm over a tensor of `shape`, and settles which statistics it uses."""
-    mean, var, from_batch, momentum, eps = asked
+    mean, var, from_batch, momentum, eps, synchronized = asked
     check_settings(momentum, eps)
     vectors = {"running_mean": mean, "running_var": var, "weight": weight, "bias": bias}
     for name, vector in vectors.items():
@@ -78,6 +86,8 @@ def checked_statistics(
             check_tensor(prefix + name, vector, shape[1:2], math_dtype(like.dtype), like.device)
     if (mean is None) != (var is None):
         raise ValueError(f"{prefix}running_mean and running_var go together, got only one")
+    if from_batch and synchronized and ranks.are_several():
+        return asked
     count = values_per_channel(shape)
     if mean is None and (count == 1 or not from_batch):
         when = (
@@ -90,7 +100,9 @@ def checked_statistics(
 def reference_norm(
     x: Tensor, statistics: Statistics, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    mean, var, from_batch, momentum, eps = statistics
+    mean, var, from_batch, momentum, eps, synchronized = statistics
+    if synchronized:
+        return _synchronized_reference(x, statistics, weight, bias)
     if mean is None or var is None:
         # Not F.batch_norm, which refuses eps=0.
         return torch.batch_norm(x, weight, bias, None, None, True, momentum, eps, True)
@@ -98,6 +110,29 @@ def reference_norm(
         # Backward reads them again, and by then a training call may have moved them.
         mean, var = mean.clone(), var.clone()
     return torch.batch_norm(x, weight, bias, mean, var, from_batch, momentum, eps, True)
+
+
+def _synchronized_reference(
+    x: Tensor, statistics: Statistics, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """PyTorch's own runs on GPUs alone."""
+    last = x.to(math_dtype(x.dtype)).movedim(1, -1)
+    rows = last.flatten(0, -2)
+    var, mean = torch.var_mean(rows, dim=0, correction=0) if len(rows) else (rows.sum(0),) * 2
+    mean, invstd = _synchronized_stats(mean, var, len(rows), statistics)
+    y = (last - mean) * (invstd if weight is None else invstd * weight)
+    return (y if bias is None else y + bias).to(x.dtype).movedim(-1, 1)
+
+
+def _synchronized_stats(mean: Tensor, var: Tensor, count: int, statistics: Statistics) -> Tensor:
+    """The stats of all ranks, from this one's moments. It updates the running ones."""
+    dtype = mean.dtype
+    mean, var, total = ranks.merged_moments(mean, var, count)
+    unbiased = var * total / (total - 1).clamp(min=1)
+    for running, value in zip(statistics[:2], (mean, unbiased), strict=True):
+        if running is not None:
+            running.lerp_(value.detach().to(dtype), statistics.momentum)
+    return torch.stack((mean, (var + statistics.eps).rsqrt())).to(dtype)
 
 
 def reference_activation(y: Tensor, act: str) -> Tensor:
@@ -110,10 +145,20 @@ def normalized(
     x: Tensor, statistics: Statistics, weight: Tensor | None, bias: Tensor | None
 ) -> Normalized:
     """Finds the statistics for channels-last `x`, and updates the running ones."""
-    mean, var, from_batch, momentum, eps = statistics
+    mean, var, from_batch, momentum, eps, synchronized = statistics
     if not from_batch:
         stats = frozen_stats(x, statistics, x.shape[1])
-    elif mean is None or var is None or statistics.is_dense():
+    elif synchronized:
+        count = values_per_channel(x.shape)
+        own = (
+            kernels.batch_norm_stats(x, None, None, 0.0, 0.0)
+            if count
+            else frozen_stats(x, statistics.for_backward(), x.shape[1])
+        )
+        # The kernel gives 0 for the inverse of no deviation at all.
+        own_var = own[1].double().pow(-2).where(own[1] != 0, 0)
+        stats = _synchronized_stats(own[0], own_var, count, statistics)
+    elif mean is None or var is None or statistics.suits_one_kernel():
         stats = kernels.batch_norm_stats(x, mean, var, momentum, eps)
     else:
         dense_mean, dense_var = mean.contiguous(), var.contiguous()
@@ -142,9 +187,15 @@ def apply_norm(
 
 
 def with_sums(upstream: Upstream, norm: Normalized) -> Upstream:
-    # The sums are a step of their own, so that ranks can add theirs up before they are used.
     sums, _ = kernels.batch_norm_grad_sums(upstream.dy, upstream.mask, norm.x, norm.stats, False)
     return upstream._replace(sums=sums)
+
+
+def correction(sums: Tensor | None, statistics: Statistics, shape: Sequence[int]) -> Tensor | None:
+    """The sums by which the statistics take their part of the gradient of an input of `shape`."""
+    if sums is None or not statistics.from_batch:
+        return None
+    return ranks.own_share(sums, values_per_channel(shape)) if statistics.synchronized else sums
 
 
 def affine_grads(sums: Tensor | None, norm: Normalized) -> tuple[Tensor | None, Tensor | None]:

@@ -81,7 +81,7 @@ def forward_with_stats(
     source: Source, filter_: Transformed, statistics: Statistics
 ) -> tuple[Tensor, Tensor]:
     """The convolution and its batch statistics. It updates the running ones."""
-    mean, var, _, momentum, eps = statistics
+    mean, var, _, momentum, eps, _ = statistics
     y, stats = kernels.winograd_forward(
         *_parts(source), *filter_, None, False, True, mean, var, momentum, eps
     )

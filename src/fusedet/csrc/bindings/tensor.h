@@ -80,6 +80,16 @@ inline Tensor prefer_huge_pages(Tensor tensor) {
   return tensor;
 }
 
+// The stable ABI reports every failure alike, and an allocation has only one way to fail.
+template <typename Allocate>
+Tensor allocated(const Allocate& allocate) {
+  try {
+    return prefer_huge_pages(allocate());
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(std::string("fusedet: out of memory: ") + error.what());
+  }
+}
+
 inline void* memory_of(const Tensor& result) {
   return result.numel() ? result.data_ptr() : nullptr;
 }
@@ -133,7 +143,7 @@ class Call {
   }
 
   Tensor allocate(const Sizes& sizes, ScalarType type) const {
-    return prefer_huge_pages(torch::stable::new_empty(input_, sizes, type));
+    return allocated([&] { return torch::stable::new_empty(input_, sizes, type); });
   }
 
   // A channels-last [N, C, H, W] tensor of the input's type, which is no view of another.
@@ -142,10 +152,12 @@ class Call {
     int32_t type, device;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(input_.get(), &type));
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(input_.get(), &device));
-    AtenTensorHandle handle;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(4, sizes.data(), strides, type, device,
-                                                    input_.get_device_index(), &handle));
-    return prefer_huge_pages(Tensor(handle));
+    return allocated([&] {
+      AtenTensorHandle handle;
+      TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(4, sizes.data(), strides, type, device,
+                                                      input_.get_device_index(), &handle));
+      return Tensor(handle);
+    });
   }
 
   // Of the input's type, and channels-last at rank 4. An unwanted result has no elements.
@@ -155,7 +167,7 @@ class Call {
   }
 
   Tensor allocate_like_input() const {
-    return prefer_huge_pages(torch::stable::empty_like(input_));
+    return allocated([&] { return torch::stable::empty_like(input_); });
   }
 
  private:

@@ -1,0 +1,31 @@
+"""Synchronised batch norm, on both paths and on any device."""
+
+from torch import nn
+
+from fusedet.nn.batch_norm_act import BatchNormAct2d, BatchNormReluPool2d
+
+
+def synchronize_norms(model: nn.Module) -> None:
+    """From now on the model's norms train on the statistics of all ranks' images together.
+
+    Keys and parameters stay. `nn.SyncBatchNorm.convert_sync_batchnorm` would drop the activations.
+    """
+    norms = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        and not isinstance(module, nn.SyncBatchNorm)
+    }
+    for name, norm in norms.items():
+        if type(norm) is not nn.BatchNorm2d and not isinstance(
+            norm, BatchNormAct2d | BatchNormReluPool2d
+        ):
+            raise TypeError(
+                f"{name} is a {type(norm).__name__}, which cannot be synchronised. "
+                "Use BatchNormAct2d, BatchNorm2d or SyncBatchNorm."
+            )
+    for norm in norms.values():
+        if type(norm) is nn.BatchNorm2d:
+            norm.__class__ = BatchNormAct2d
+            vars(norm)["act"] = "identity"
+        vars(norm)["synchronized"] = True
