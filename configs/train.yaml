@@ -8,6 +8,8 @@ defaults:
   - data: shapes
   - optional schedule: ${data}_${model}
   - experiment: null
+  - search: null
+  - launcher: null
 
 ops: auto # auto, fused or reference
 cuda_graph: true # on a GPU, capture forward and backward as a CUDA graph

@@ -1,12 +1,19 @@
 # Your own labelled images. The other data sets start from this file.
 kind: folder
 root: null
-format: auto # auto, coco, voc or yolo
+format: auto # auto, coco, voc, yolo, cvat or label_studio
+# Where the splits are guessed wrongly: each one's folder of images, and its label file or folder.
+train: { images: null, labels: null }
+val: { images: null, labels: null }
+test: { images: null, labels: null }
+merge: null # {animal: [cat, dog]} makes one class of several
+classes: null # [cat, dog] keeps only these
+strict: false # stop at a label that cannot be used, instead of skipping it
 val_fraction: 0.2 # of the training images, if there is no validation split
 
 image_size: 300 # a number or [height, width]
 resize: stretch # stretch or letterbox
-batch_size: 8 # per device
+batch_size: 8 # per device; auto finds one that fits the GPU
 workers: auto
 cache_gb: 2.0 # decoded images are kept if they fit in this, on each machine
 decode: auto # where training decodes JPEG files: device, workers, or auto for a GPU if there is one

@@ -6,6 +6,7 @@ accelerator: auto
 devices: 1
 num_nodes: 1
 strategy: auto
+sync_batchnorm: false # norms use the statistics of all devices' images
 precision: auto # mixed on a GPU that gains from it, else 32-true
 gradient_clip_val: 10.0
 accumulate_grad_batches: 1

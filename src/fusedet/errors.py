@@ -1,5 +1,6 @@
 """The error that a user can mend."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,11 @@ class UserError(Exception):
 
     The command line prints it without a traceback.
     """
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, since a file's name can hold a terminal's commands."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
 
 
 @contextmanager

@@ -34,7 +34,10 @@ def refused(tmp_path, capsys):
         ("trainer.benchmark=false", r"\+trainer.benchmark=VALUE"),
         ("+data.batchsize=4", "data.batchsize is not a setting"),
         ("+trainer.epochs=4", "trainer.epochs is not an argument"),
-        ("+trainer.sync_batchnorm=true", "not supported"),
+        ("+trainer.fast_dev_run=true", "not supported"),
+        ("data.train.images=somewhere", "data=shapes has its own splits"),
+        ("data.classes=[disk]", "data.classes: the data has no class disk. Did you mean disc"),
+        ("search=optuna", "is for sweeps. Add -m"),
         ("data.batch_size=0", "data.batch_size=0: it must be greater than 0"),
         ("data.image_size=32", "data.image_size=32: .*at least 64"),
         ("data.image_size=64,96", "Add -m to sweep"),
@@ -104,7 +107,8 @@ def test_data_of_other_classes(refused, trained, shared_data):
 def test_a_diverging_run_stops_with_the_cure(tmp_path, capsys):
     with pytest.raises(SystemExit):
         train(tmp_path / "run", "optim=sgd", "optim.lr=1e30", "trainer.gradient_clip_val=null")
-    assert "Lower optim.lr" in capsys.readouterr().err
+    message = r"The loss is \w+ at step 2\. Lower optim\.lr.*\nIts images: (\S+\.png(, |\n)){4}"
+    assert re.search(message, capsys.readouterr().err)
     assert not (tmp_path / "run" / "checkpoints").exists()
 
 

@@ -160,33 +160,9 @@ def test_a_finished_run_goes_on_only_with_more_epochs(tmp_path, trained, capsys)
     assert metrics_of(run_dir)["map"] >= metrics_of(trained)["map"]
 
 
-def test_a_sweep_gives_each_trial_a_folder(tmp_path):
-    fusedet("train", "-m", *TINY, *FEW_SHAPES, "ops=fused,reference", "run_dir=my sweep")
-    assert [metrics_of(tmp_path / "my sweep" / n)["ops"] for n in "01"] == ["fused", "reference"]
-
-
 def test_auto_falls_back_and_says_so(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(switch, "_failures", {})
     monkeypatch.setattr(switch, "_warned", set())
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert train(tmp_path / "run")["ops"] == "reference"
     assert capsys.readouterr().out.count("no-such-compiler") == 1
-
-
-@pytest.mark.slow
-def test_two_processes_share_one_run_and_count_each_image_once(tmp_path):
-    odd = ("data.shapes.val=7", "data.batch_size=2")
-    run(
-        sys.executable,
-        REPOSITORY / "train.py",
-        *TINY,
-        *FEW_SHAPES,
-        *odd,
-        "trainer.devices=2",
-        cwd=tmp_path,
-    )
-    (run_dir,) = (tmp_path / "runs").iterdir()
-    fusedet("eval", f"ckpt={run_dir}", "run_dir=alone")
-    assert metrics_of(tmp_path / "alone")["map"] == pytest.approx(
-        metrics_of(run_dir)["map"], abs=1e-6
-    )

@@ -6,6 +6,7 @@ from PIL import ExifTags, Image
 
 from fusedet.data import read_folder
 from fusedet.data.images import decode_image
+from fusedet.data.selection import Selection
 from fusedet.errors import UserError
 from tests.data.files import CAT, DOG, coco_json, image, understood, voc_xml, write, yolo_text
 
@@ -32,11 +33,26 @@ def root(tmp_path):
             COCO.replace('"image_id": 40', '"image_id": "40"').replace("[10,", '["10",'),
         ),
         ("labels.json", COCO.encode("utf-16")),
+        ("labels.json", COCO.replace("[10, 5, 20, 20]", '[], "segmentation": [[10,5,30,5,20,25]]')),
+        ("a.xml", '<?xml version="1.0" encoding="utf-16"?>' + voc_xml([CAT])),
     ],
 )
 def test_ordinary_spellings_give_the_same_box(root, name, text):
     write(root / name, text)
     assert understood(read_folder(root)) == {"train": {"a": [CAT]}}
+
+
+def test_yaml_with_tabs_and_a_no_break_space(root):
+    write(root / "data.yaml", "names:\t\r\n\t0:\tbig\u00a0cat\r\n")
+    write(root / "a.txt", yolo_text([CAT]))
+    assert read_folder(root).classes == ["big cat"]
+
+
+def test_a_png_named_jpg(root):
+    image(root / "a.png", colour="red").replace(root / "a.jpg")
+    write(root / "a.txt", yolo_text([CAT]))
+    (record,) = read_folder(root).splits["train"]
+    assert decode_image(record.path)[0, 0].tolist() == [255, 0, 0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -59,7 +75,7 @@ def test_class_names_stay_as_written(root, encoding):
         (
             "a.xml",
             voc_xml([("cat", (1, 2, "", 4))]),
-            r"a\.xml, object 1, <xmax>: expected a number",
+            r"a\.xml, line 3, object 1, <xmax>: expected a number",
         ),
         ("a.xml", voc_xml([("", CAT[1])]), "object 1, <name>: expected a class"),
         ("train.json", COCO.replace('cat"', 'cat\\u0000"'), r"categories\[0\]: expected a class"),
@@ -76,6 +92,12 @@ def test_class_names_stay_as_written(root, encoding):
         ("train.json", COCO.replace("file_name", "name"), r'images\[0\]: "file_name" is missing'),
         ("train.json", COCO.replace("a.jpg", "gone.jpg"), "1 of 1 labelled images cannot be used"),
         ("train.json", json.dumps({"images": []}), 'has no list "categories"'),
+        ("a.xml", voc_xml([("cat", (0.1, 0.1, 0.3, 0.5))]), "object 1: .* look like fractions"),
+        ("train.json", COCO.replace("10, 5, 20, 20", "60, 20, 90, 40"), "are two corners"),
+        ("a.txt", "0 .1 .1 .6 .7", r"line 1: 1 of the 1 boxes .* are two corners"),
+        ("train.json", "[" * 100_000, "nested too deeply"),
+        ("train.json", COCO.replace("[10,", f"[{10**400},"), "expected a number"),
+        ("tasks.json", '[{"label": [{"rectanglelabels": []}]}]', "Export the project again"),
         ("notes.md", "", "1 images, but no labels"),
     ],
 )
@@ -83,6 +105,20 @@ def test_an_unreadable_label_file_is_named(root, name, text, message):
     write(root / name, text)
     with pytest.raises(UserError, match=message):
         read_folder(root)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("GBK", "猫"), ("Shift_JIS", "ねこ"), ("KOI8-R", "кот")]
+)
+def test_xml_is_read_in_the_encoding_that_it_declares(root, encoding, name):
+    text = f'<?xml version="1.0" encoding="{encoding}"?>' + voc_xml([(name, CAT[1])])
+    write(root / "a.xml", text.encode(encoding))
+    assert read_folder(root).classes == [name]
+
+
+def test_large_central_boxes_are_not_taken_for_corners(root):
+    write(root / "train.json", coco_json({"a.jpg": [("cat", (5, 5, 101, 45))]}))
+    assert understood(read_folder(root))["train"] == {"a": [("cat", (5, 5, 100, 45))]}
 
 
 def test_small_faults_are_mended_or_skipped_and_named(tmp_path):
@@ -99,8 +135,25 @@ def test_small_faults_are_mended_or_skipped_and_named(tmp_path):
         "b": [("cat", (20, 10, 60, 50))],
         "c": [DOG],
     }
-    places = ["gone.xml: no image", "a.xml, object 2", "a.xml, object 3", "b.xml", "cut.jpg cannot"]
+    places = [
+        "gone.xml: no image",
+        "a.xml, line 4, object 2",
+        "a.xml, line 5, object 3",
+        "b.xml",
+        "cut.jpg cannot",
+    ]
     assert all(place in problem for place, problem in zip(places, data.problems, strict=True))
+    assert data.tally == {
+        "labels without an image": 1,
+        "boxes clipped": 1,
+        "boxes without area": 1,
+        "images with scaled boxes": 1,
+        "undecodable images": 1,
+    }
+    with pytest.raises(
+        UserError, match=r"3 labels cannot be used:\n.*gone.*\n.*no area.*\n.*cut.jpg"
+    ):
+        read_folder(tmp_path, selection=Selection(strict=True))
 
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
@@ -114,6 +167,15 @@ def test_labels_made_without_the_exif_rotation_turn_with_the_image(tmp_path, ori
     (record,) = read_folder(tmp_path).splits["train"]
     assert (record.height, record.width) == (100, 50)
     assert tuple(record.truth.boxes[0]) == Image.fromarray(decode_image(record.path)).getbbox()
+
+
+@pytest.mark.parametrize("name", ["a.xml", "a.txt"])
+def test_labels_made_on_the_upright_image_stay(root, name):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (50, 100)).save(root / "a.jpg", exif=exif)
+    write(root / name, (voc_xml if name == "a.xml" else yolo_text)([CAT]))
+    assert understood(read_folder(root))["train"] == {"a": [CAT]}
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])

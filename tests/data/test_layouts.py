@@ -75,9 +75,109 @@ def darknet(root):
     write(root / "valid.txt", "data/obj/c.jpg\n")
 
 
+def cvat_yolo(root):
+    for split, stem, objects in ITEMS:
+        folder = {"train": "obj_Train_data", "val": "obj_Validation_data"}[split]
+        write(image(root / folder / f"{stem}.png").with_suffix(".txt"), yolo_text(objects))
+    write(root / "obj.names", "cat\ndog\n")
+    write(root / "obj.data", "classes = 2\nnames = data/obj.names\n")
+    write(root / "Train.txt", "data/obj_Train_data/a.png\ndata/obj_Train_data/b.png\n")
+
+
+def cvat_coco(root):
+    for split, subset in (("train", "Train"), ("val", "Validation")):
+        named = {
+            image(root / "images" / subset / f"{s}.jpg").name: o for s, o in CONTENT[split].items()
+        }
+        write(root / "annotations" / f"instances_{subset}.json", coco_json(named))
+
+
+def cvat_own(root):
+    elements = ["<meta><project><labels><label><name>cat</name></label></labels></project></meta>"]
+    for split, stem, objects in ITEMS:
+        subset = {"train": "Train", "val": "Validation"}[split]
+        name = image(root / "images" / subset / f"{stem}.jpg").name
+        elements.append(
+            f'<image name="{name}" subset="{subset}" width="100" height="50"><tag label="cat"/>'
+        )
+        for label, (x0, y0, x1, y1) in objects:
+            box = f'<box label="{label}" xtl="{x0}.00" ytl="{y0}" xbr="{x1}" ybr="{y1}"/>'
+            polygon = f'<polygon label="{label}" points="{x0},{y0};{x1},{y0};{x1},{y1}"/>'
+            elements.append(box if label == "cat" else polygon)
+        elements.append("</image>")
+    write(root / "annotations.xml", f"<annotations>{''.join(elements)}</annotations>")
+
+
+def label_studio_task(address, objects, **extra):
+    results = [
+        {
+            "type": "rectanglelabels",
+            "original_width": 100,
+            "original_height": 50,
+            "value": {
+                "x": x0,
+                "y": 2 * y0,
+                "width": x1 - x0,
+                "height": 2 * (y1 - y0),
+                "rectanglelabels": [name],
+            }
+            | extra,
+        }
+        for name, (x0, y0, x1, y1) in objects
+    ]
+    annotations = [{"result": results}, {"result": [], "was_cancelled": True}]
+    return {"data": {"note": "x", "image": address}, "annotations": annotations}
+
+
+def label_studio_own(root):
+    addresses = {
+        "a": "/data/upload/3/0a1b2c3d-a.jpg",
+        "b": "/data/local-files/?d=my%20photos/b.jpg",
+        "c": "s3://bucket/c.jpg?signature=1",
+    }
+    tasks = [label_studio_task(addresses[stem], objects) for _, stem, objects in ITEMS]
+    for split, stem, _ in ITEMS:
+        image(root / split / f"{stem}.jpg")
+    unlabelled = {"data": {"image": "d.jpg"}, "annotations": []}
+    write(root / "project-3-at-2026-01-01.json", json.dumps([*tasks, unlabelled]))
+
+
+def label_studio_coco(root):
+    for split, images in CONTENT.items():
+        named = {
+            f"images\\{image(root / split / 'images' / f'{s}.jpg').name}": o
+            for s, o in images.items()
+        }
+        write(root / split / "result.json", coco_json(named, {"cat": 0, "dog": 1}))
+    write(root / ".DS_Store", b"\0\0\0\1Bud1")
+
+
+def label_studio_yolo(root):
+    for split, stem, objects in ITEMS:
+        image(root / split / "images" / f"{stem}.jpg")
+        write(root / split / "labels" / f"{stem}.txt", yolo_text(objects))
+        write(root / split / "classes.txt", "cat\ndog\n")
+        write(root / split / "notes.json", '{"categories": [], "info": {}}')
+
+
+def roboflow_darknet(root):
+    for split, stem, objects in ITEMS:
+        folder = root / {"train": "train", "val": "valid"}[split]
+        write(image(folder / f"{stem}.jpg").with_suffix(".txt"), yolo_text(objects))
+        write(folder / "_darknet.labels", "cat\ndog")
+    write(root / "README.roboflow.txt", "Exported.")
+
+
 @pytest.mark.parametrize(
     "layout",
     [
+        cvat_yolo,
+        cvat_coco,
+        cvat_own,
+        label_studio_own,
+        label_studio_coco,
+        label_studio_yolo,
+        roboflow_darknet,
         roboflow_coco,
         coco_2017,
         coco_with_dead_paths,
@@ -92,6 +192,70 @@ def test_every_layout_gives_the_same_data(tmp_path, layout):
     layout(root)
     data = read_folder(root)
     assert (data.classes, understood(data), data.problems) == (["cat", "dog"], CONTENT, [])
+
+
+def test_a_turned_box_gives_the_upright_one_around_it(tmp_path):
+    image(tmp_path / "a.jpg")
+    box = '<box label="cat" xtl="40" ytl="20" xbr="60" ybr="30" rotation="90"/>'
+    write(
+        tmp_path / "annotations.xml",
+        f'<annotations><image name="a.jpg">{box}</image></annotations>',
+    )
+    write(
+        tmp_path / "tasks.json",
+        json.dumps([label_studio_task("a.jpg", [("cat", (55, 15, 75, 25))], rotation=90)]),
+    )
+    for name in ("cvat", "label_studio"):
+        assert understood(read_folder(tmp_path, name))["train"] == {
+            "a": [("cat", (45, 15, 55, 35))]
+        }
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        '<mask label="cat" left="10" top="5" width="20" height="30" rle="0, 600"/>',
+        '<ellipse label="cat" cx="20" cy="20" rx="15" ry="10" rotation="90"/>',
+    ],
+)
+def test_cvats_other_shapes(tmp_path, shape):
+    image(tmp_path / "a.jpg")
+    shapes = f'{shape}<points label="cat" points="1,2"/>'
+    write(tmp_path / "all.xml", f'<annotations><image name="a.jpg">{shapes}</image></annotations>')
+    data = read_folder(tmp_path)
+    assert understood(data)["train"] == {"a": [("cat", (10, 5, 30, 35))]}
+    assert data.notes == ["1 shapes are points, lines or the like, so they are left out."]
+
+
+def test_label_studios_other_shapes(tmp_path):
+    image(tmp_path / "a.jpg")
+    box, points = {"x": 10, "y": 10, "width": 20, "height": 40}, [[50, 20], [90, 20], [60, 80]]
+    results = [
+        {"type": "rectangle", "value": box},
+        {"type": "labels", "value": box | {"labels": ["cat"]}},
+        {"type": "polygonlabels", "value": {"points": points, "polygonlabels": ["dog"]}},
+        {"type": "brushlabels", "value": {"rle": [0], "brushlabels": ["dog"]}},
+    ]
+    task = {"data": {"image": "a.jpg"}, "annotations": [{"result": results}]}
+    write(tmp_path / "tasks.json", json.dumps([task]))
+    data = read_folder(tmp_path)
+    assert understood(data)["train"] == {"a": [CAT, DOG]}
+    assert "1 results of the type 'brushlabels'" in data.notes[0]
+
+
+def test_roboflows_parent_category_is_no_class(tmp_path):
+    document = json.loads(coco_json({image(tmp_path / "a.jpg").name: [CAT]}))
+    for category in document["categories"]:
+        category["supercategory"] = "pets"
+    document["categories"].insert(0, {"id": 0, "name": "pets", "supercategory": "none"})
+    write(tmp_path / "_annotations.coco.json", json.dumps(document))
+    assert read_folder(tmp_path).classes == ["cat", "dog"]
+
+
+def test_accents_match_however_the_file_system_stores_them(tmp_path):
+    image(tmp_path / "Ka\u0308fer.JPG")
+    write(tmp_path / "labels.json", coco_json({"K\u00e4fer.jpg": [CAT]}))
+    assert list(understood(read_folder(tmp_path))["train"].values()) == [[CAT]]
 
 
 def test_namesakes_in_two_splits_keep_their_own_labels(tmp_path):

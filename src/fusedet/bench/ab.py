@@ -24,8 +24,8 @@ from fusedet.training import fit
 from fusedet.training.assembly import training_task
 from fusedet.training.checkpoints import Stored, read_checkpoint
 from fusedet.training.config import TrainConfig, checked, with_overrides
-from fusedet.training.datasets import load_data
 from fusedet.training.evaluate import evaluate, stored_model
+from fusedet.training.reading import load_data
 from fusedet.training.run_folder import (
     RunLog,
     choose_run_dir,

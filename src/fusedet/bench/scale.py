@@ -24,7 +24,8 @@ from fusedet.bench import generated_photos
 from fusedet.detection import Detections
 from fusedet.detection.coco_metric import coco_metrics
 from fusedet.training.config import DataConfig, TrainerConfig
-from fusedet.training.datasets import Loaders, load_data
+from fusedet.training.datasets import Loaders
+from fusedet.training.reading import load_data
 from fusedet.training.trainer import make_trainer
 
 _SIZE = (48, 64)

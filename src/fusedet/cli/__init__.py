@@ -6,18 +6,19 @@ from collections.abc import Sequence
 
 import fusedet
 from fusedet.cli.console import set_up_console
-from fusedet.errors import UserError
+from fusedet.errors import UserError, printable
 
 VERBS = {
     "train": "train a model, or continue a run",
     "eval": "score a checkpoint, or a file of detections",
     "ab": "compare the fused path with plain PyTorch: speed, memory and accuracy",
+    "check-data": "show how a data set is understood, and write it as COCO JSON",
     "doctor": "check this machine, and each kernel against its reference",
 }
 USAGE = "\n".join(
     [
         "Usage: fusedet VERB [key=value ...]\n",
-        *(f"  {verb:8}{summary}" for verb, summary in VERBS.items()),
+        *(f"  {verb:12}{summary}" for verb, summary in VERBS.items()),
         "\n`fusedet VERB --help` lists a verb's keys.",
     ]
 )
@@ -32,9 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if verb not in VERBS:
             raise UserError(f"there is no verb {verb!r}.\n{USAGE}")
         set_up_console()
-        importlib.import_module(f"fusedet.cli.{verb}").main(rest)
+        importlib.import_module(f"fusedet.cli.{verb.replace('-', '_')}").main(rest)
     except UserError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)

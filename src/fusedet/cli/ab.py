@@ -2,18 +2,15 @@
 
 import shlex
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import rich
-from rich.table import Column, Table
 
 from fusedet.bench.ab import compare
 from fusedet.bench.chart import amount, describe, timing_titles
 from fusedet.bench.timing import Ratio
 from fusedet.cli.console import say
 from fusedet.cli.hydra_app import Job, run_with_hydra
-from fusedet.cli.tables import TITLES
+from fusedet.cli.tables import TITLES, print_table
 from fusedet.errors import UserError
 
 _ERRORS = {
@@ -68,8 +65,8 @@ def _print(report: Mapping[str, Any]) -> None:
             rows.append(["" if index else titles[key], name, *times, str(Ratio(**ratio))])
     peaks = report["peak_memory_mb"]
     rows.append(["Peak memory", "reference", *(f"{amount(mb)} MB" for mb in peaks.values()), ""])
-    _table(["", "Against", "Its cost", "Fused", "Speed-up (quartiles)"], rows, names=2)
-    _table(
+    print_table(["", "Against", "Its cost", "Fused", "Speed-up (quartiles)"], rows, names=2)
+    print_table(
         ["", *_ERRORS.values(), ""],
         (
             [
@@ -82,7 +79,7 @@ def _print(report: Mapping[str, Any]) -> None:
     )
     say("Errors are relative, and against the reference in float64.")
     if operators := report.get("operators"):
-        _table(
+        print_table(
             [
                 "Forward and backward",
                 "Per image",
@@ -108,7 +105,7 @@ def _print(report: Mapping[str, Any]) -> None:
         bandwidth = amount(operators["gb_per_second"])
         say(f"The limit moves every tensor once, at the {bandwidth} GB/s of a copy.")
     if paths := report.get("end_to_end"):
-        _table(
+        print_table(
             ["Images per second", "Resident batch", "From files", "Ratio (quartiles)"],
             (
                 [
@@ -121,26 +118,10 @@ def _print(report: Mapping[str, Any]) -> None:
             ),
         )
     for key in filter(report.__contains__, ("checkpoint", "trainings")):
-        _table(
+        print_table(
             [key.title(), *(TITLES[figure] for figure in report[key]["fused"])],
             (
                 [path, *(f"{score:.4f}" for score in row.values())]
                 for path, row in report[key].items()
             ),
         )
-
-
-def _table(titles: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
-    """The first `names` columns are text, and the others figures."""
-    columns = [
-        Column(title, justify="left" if index < names else "right", overflow="fold")
-        for index, title in enumerate(titles)
-    ]
-    table = Table(*columns, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    say()
-    console = rich.get_console()
-    if not console.is_terminal:  # A file has no width to keep to.
-        console.width = max(console.width, 140)
-    console.print(table)

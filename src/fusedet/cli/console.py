@@ -8,6 +8,8 @@ from typing import Any
 
 import rich
 
+from fusedet.errors import printable
+
 log = logging.getLogger("fusedet")
 
 # Advice that does not apply to how fusedet uses these libraries.
@@ -18,6 +20,7 @@ _IDLE_WARNINGS = (
     ".*module.s. in eval mode at the start of training",
     ".*The following callbacks|.*Be aware that when using `ckpt_path`",
     ".*it is recommended to use `Trainer.devices=1",
+    ".*declarative_base",
 )
 
 
@@ -31,7 +34,7 @@ class _Printer(logging.Handler):
 def say(text: str = "", style: str | None = None) -> None:
     """Prints text as it is: brackets in a name are not markup."""
     rich.get_console().print(
-        text, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True
+        printable(text), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True
     )
 
 

@@ -20,13 +20,18 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fusedet.cli.console import quiet_libraries
+from fusedet.cli import sweep
+from fusedet.cli.console import quiet_libraries, set_up_console
+from fusedet.data.records import SPLITS
 from fusedet.errors import UserError
+from fusedet.training.faults import faults_explained
 from fusedet.training.run_folder import choose_run_dir, is_follower
 
 CONFIGS = "fusedet.configs"
 # Another data set is still shown to a trained model as its own was.
 _PREPROCESSING = ("image_size", "resize")
+# The groups that need a plugin, with the extra that brings it.
+_EXTRAS = {"search": "search", "launcher": "slurm"}
 _PATH_KEYS = (
     "run_dir",
     "resume",
@@ -34,6 +39,7 @@ _PATH_KEYS = (
     "predictions",
     "annotations",
     "data.root",
+    *(f"data.{split}.{part}" for split in SPLITS for part in ("images", "labels")),
     "model.pretrained",
 )
 
@@ -61,23 +67,41 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
         asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]
         folder = choose_run_dir(asked[-1] if asked else None)
         quoted.insert(_after_first_override(quoted), f"hydra.sweep.dir={_quoted(str(folder))}")
+    elif chosen := [a for a in arguments if a.partition("=")[0] in _EXTRAS]:
+        raise UserError(f"{chosen[0]} is for sweeps. Add -m.")
     own_argv = sys.argv
     mistakes: list[UserError] = []
+
+    def run(config: DictConfig) -> float:
+        try:
+            job = _job(config)
+        except OmegaConfBaseException as error:
+            raise UserError(_explain(error, verb, quoted)) from error
+        if sweeping:
+            _check_one_process(job.values.get("trainer", {}))
+        with faults_explained():
+            return command(job)
 
     @hydra.main(config_path=f"pkg://{CONFIGS}", config_name=verb, version_base="1.3")
     def app(config: DictConfig) -> float:
         # Lightning starts further ranks with the command line as it was typed.
         with _command_line(own_argv):
+            if sweeping:
+                set_up_console()  # A launcher runs this in a new process.
+                quiet_libraries(follower=False)
+                settings = HydraConfig.get()
+                return sweep.run_trial(
+                    Path(settings.runtime.output_dir), settings.overrides.task, lambda: run(config)
+                )
             try:
-                return command(_job(config))
+                return run(config)
             except UserError as mistake:  # Raised from here, it would get a preamble from Hydra.
                 mistakes.append(mistake)
-            except OmegaConfBaseException as error:
-                mistakes.append(UserError(_explain(error, verb, quoted)))
-            return math.nan
+                return math.nan
 
     # Hydra reads sys.argv, and prints errors itself unless it is asked for them in full.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    failures: list[str] = []
     with _command_line([verb, *quoted]):
         try:
             app()
@@ -86,8 +110,24 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
         except yaml.YAMLError as error:
             cause = " ".join(str(error).split())
             raise UserError(f"A config is not valid YAML: {cause}. Correct it.") from error
+        finally:
+            if sweeping:
+                failures = sweep.report(folder)
     if mistakes:
-        raise UserError("\n".join(dict.fromkeys(map(str, mistakes)))) from mistakes[0]
+        raise mistakes[0]
+    if failures:
+        raise UserError("\n".join([f"{len(failures)} of the trials failed.", *failures]))
+
+
+def _check_one_process(trainer: Mapping[str, Any]) -> None:
+    """Lightning starts each further rank with this command line, which is the whole sweep."""
+    devices = trainer.get("devices", 1)
+    one_device = devices == 1 or (isinstance(devices, list) and len(devices) == 1)
+    if not one_device or trainer.get("num_nodes", 1) != 1:
+        raise UserError(
+            "A sweep's trials run on one device each. For several, loop in the shell: "
+            "for lr in 1e-3 3e-3; do fusedet train trainer=ddp optim.lr=$lr run_dir=sweep/$lr; done"
+        )
 
 
 def quote_path(argument: str, sweeping: bool) -> str:
@@ -113,7 +153,7 @@ def _command_line(argv: list[str]) -> Iterator[None]:
 
 
 def _quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
 
 
 def _after_first_override(arguments: Sequence[str]) -> int:
@@ -148,6 +188,9 @@ def _explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
         )
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")
+        if group in ("hydra/sweeper", "hydra/launcher"):
+            extra = _EXTRAS["search" if "sweeper" in group else "launcher"]
+            return f"Hydra's plugin {option} is not installed. Run: pip install '.[{extra}]'"
         return f"{group}={option} does not exist. Choose from: {', '.join(error.options)}."
     if unknown := re.match(r"Could not override '([^']+)'", first_line):
         close = difflib.get_close_matches(unknown[1], _known_keys(verb, arguments), n=1)
@@ -162,7 +205,9 @@ def _explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
 
 def _known_keys(verb: str, arguments: Sequence[str]) -> list[str]:
     """The keys of the config with the groups that the user chose."""
-    groups = [a for a in arguments if re.fullmatch(r"(model(/\w+)?|data|optim|experiment)=\w+", a)]
+    groups = [
+        a for a in arguments if re.fullmatch(r"(model(/\w+)?|data|optim|trainer|experiment)=\w+", a)
+    ]
     with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
         try:
             config = hydra.compose(verb, groups)

@@ -1,13 +1,14 @@
-"""Printing metrics."""
+"""Printing tables. Brackets in a name are never markup."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import rich
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from fusedet.cli.console import say
+from fusedet.errors import printable
 
 TITLES = {"map": "mAP", "map50": "mAP50", "voc07": "VOC07 AP", "top1": "Top-1"}
 
@@ -33,3 +34,19 @@ def print_coco_figures(figures: Mapping[str, float | None]) -> None:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[str]], names: int = 1) -> None:
+    """The first `names` columns are text, and the others figures."""
+    columns = [
+        Column(Text(title), justify="left" if index < names else "right", overflow="fold")
+        for index, title in enumerate(titles)
+    ]
+    table = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    say()
+    console = rich.get_console()
+    if not console.is_terminal:  # A file has no width to keep to.
+        console.width = max(console.width, 140)
+    console.print(table)

@@ -1,6 +1,7 @@
 """From raw labels to records: each image is opened, and each box is held against it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,9 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fusedet.data.ambiguity import check_conventions
 from fusedet.data.formats.raw import RawBox, RawData, RawImage
 from fusedet.data.images import ImageInfo, inspect_image
+from fusedet.data.limits import LimitError, check_box_count
 from fusedet.data.records import SPLITS, DetectionData, Record
+from fusedet.data.selection import EVERYTHING, Selection
 from fusedet.detection import Truth
 from fusedet.errors import UserError
 
@@ -19,46 +23,76 @@ from fusedet.errors import UserError
 _ASPECT_TOLERANCE = 0.02
 # Boxes this far outside are clipped without a word: tools differ by one in where pixels start.
 _EDGE_TOLERANCE = 1.5
+_STRICT_LISTED = 10
 
 
-def checked_data(raw: RawData, open_images: bool = True) -> DetectionData:
+_MISSING, _UNDECODABLE, _MISLABELLED, _NO_AREA = SKIPPED = (
+    "labels without an image", "undecodable images", "mislabelled images", "boxes without area",
+)  # fmt: skip
+_CLIPPED, _SCALED, _LEAKED = "boxes clipped", "images with scaled boxes", "splits that overlap"
+
+Problems = list[tuple[str, str]]
+"""Each one's kind and message."""
+
+
+def checked_data(
+    raw: RawData, open_images: bool = True, selection: Selection = EVERYTHING
+) -> DetectionData:
     """Skips what cannot be used, and lists it. Without `open_images` stated sizes are trusted."""
-    problems = [f"{message}. Skipped." for message in raw.missing_images]
+    for image in raw.images:
+        check_box_count(image.label_file, image.path.name, len(image.boxes))
+    selection.apply(raw, keep_emptied_images=not raw.labels_whole_images)
+    problems: Problems = [(_MISSING, f"{message}. Skipped.") for message in raw.missing_images]
     labels = {name: label for label, name in enumerate(raw.classes)}
     splits: dict[str, dict[Path, Record]] = {split: {} for split in SPLITS}
-    unusable = len(problems)
-    for image, info in zip(raw.images, _image_infos(raw.images, open_images), strict=True):
+    labelled = list(zip(raw.images, _image_infos(raw.images, open_images), strict=True))
+    check_conventions((image, info) for image, info in labelled if isinstance(info, ImageInfo))
+    for image, info in labelled:
         records = splits[image.split or "train"]
+        if isinstance(info, UserError):
+            problems.append((_UNDECODABLE, f"{info} Skipped."))
+            continue
         try:
-            if isinstance(info, UserError):
-                raise info
             if image.path in records:
                 raise UserError(f"{image.label_file} labels {image.path} a second time.")
             truth = _checked_truth(image, info, labels, problems)
         except UserError as error:
-            problems.append(f"{error} Skipped.")
-            unusable += 1
+            problems.append((_MISLABELLED, f"{error} Skipped."))
         else:
             records[image.path] = Record(image.path, info.height, info.width, truth, image.image_id)
 
-    usable = [record for records in splits.values() for record in records.values()]
-    kept_boxes = sum(len(record.truth.labels) for record in usable)
-    all_boxes = sum(len(image.boxes) for image in raw.images)
-    for what, lost, total in (
-        ("images", unusable, unusable + len(usable)),
-        ("boxes", all_boxes - kept_boxes, all_boxes),
-    ):
-        if lost > total / 2:
-            raise UserError(
-                f"{lost} of {total} labelled {what} cannot be used. Check that the labels belong "
-                f"to these images. The first problem: {problems[0].removesuffix(' Skipped.')}"
-            )
     if leaked := splits["train"].keys() & (splits["val"].keys() | splits["test"].keys()):
-        problems.insert(
-            0, f"{len(leaked)} images, such as {min(leaked)}, are both trained on and held out."
-        )
+        message = f"{len(leaked)} images, such as {min(leaked)}, are both trained on and held out."
+        problems.insert(0, (_LEAKED, message))
     filled = {split: list(records.values()) for split, records in splits.items() if records}
-    return DetectionData(raw.format, raw.classes, filled, raw.category_ids, raw.notes, problems)
+    messages, tally = [message for _, message in problems], Counter(kind for kind, _ in problems)
+    data = DetectionData(
+        raw.format, raw.classes, filled, raw.category_ids, raw.notes, messages, tally
+    )
+    skipped = [message.removesuffix(" Skipped.") for kind, message in problems if kind in SKIPPED]
+    _refuse_mostly_unusable(raw, data, skipped)
+    if selection.strict and skipped:
+        listed = "\n".join(skipped[:_STRICT_LISTED])
+        raise UserError(
+            f"data.strict=true, and {len(skipped)} labels cannot be used:\n{listed}\nMend them, "
+            "or set data.strict=false to skip them. `fusedet check-data` then lists all."
+        )
+    return data
+
+
+def _refuse_mostly_unusable(raw: RawData, data: DetectionData, skipped: Sequence[str]) -> None:
+    usable = [record for records in data.splits.values() for record in records]
+    all_images = len(raw.images) + len(raw.missing_images)
+    all_boxes = sum(len(image.boxes) for image in raw.images)
+    for what, kept, total in (
+        ("images", len(usable), all_images),
+        ("boxes", sum(len(record.truth.labels) for record in usable), all_boxes),
+    ):
+        if kept < total / 2:
+            raise UserError(
+                f"{total - kept} of {total} labelled {what} cannot be used. Check that the labels "
+                f"belong to these images. The first problem: {skipped[0]}"
+            )
 
 
 def truth_of(boxes: Sequence[RawBox], labels: dict[str, int]) -> Truth:
@@ -80,6 +114,8 @@ def _image_infos(images: Sequence[RawImage], open_images: bool) -> list[ImageInf
             return ImageInfo(round(image.labelled_size[0]), round(image.labelled_size[1]))
         try:
             return inspect_image(image.path)
+        except LimitError:
+            raise
         except UserError as error:
             return error
 
@@ -88,7 +124,7 @@ def _image_infos(images: Sequence[RawImage], open_images: bool) -> list[ImageInf
 
 
 def _checked_truth(
-    image: RawImage, info: ImageInfo, labels: dict[str, int], problems: list[str]
+    image: RawImage, info: ImageInfo, labels: dict[str, int], problems: Problems
 ) -> Truth:
     truth = truth_of(image.boxes, labels)
     corners, area_scale = _in_upright_pixels(truth.boxes, image, info, problems)
@@ -103,16 +139,17 @@ def _checked_truth(
             verdict = "ends before it starts. Are corners and sizes mixed up? Skipped."
         else:
             verdict = "has no area inside the image. Skipped."
-        problems.append(
+        message = (
             f"{image.label_file}, {image.boxes[index].place}: the box from ({x0:.0f}, {y0:.0f}) "
             f"to ({x1:.0f}, {y1:.0f}) {verdict}"
         )
+        problems.append((_CLIPPED if usable[index] else _NO_AREA, message))
     truth = truth._replace(boxes=clipped, areas=truth.areas * area_scale)
     return Truth(*(column[usable] for column in truth))
 
 
 def _in_upright_pixels(
-    corners: NDArray[Any], image: RawImage, info: ImageInfo, problems: list[str]
+    corners: NDArray[Any], image: RawImage, info: ImageInfo, problems: Problems
 ) -> tuple[NDArray[Any], float]:
     """The corners on the upright image, and the factor by which their areas grew."""
     upright = (info.height, info.width)
@@ -137,5 +174,5 @@ def _in_upright_pixels(
     across, down = info.width / width, info.height / height
     if not math.isclose(across, down, rel_tol=_ASPECT_TOLERANCE):
         raise UserError(f"{mismatch} Correct the size or label it again.")
-    problems.append(f"{mismatch} Its boxes were scaled to fit.")
+    problems.append((_SCALED, f"{mismatch} Its boxes were scaled to fit."))
     return corners * ([across, down] * 2), across * down

@@ -7,13 +7,14 @@ from fusedet.data.files import FileIndex, split_named
 from fusedet.data.folder import existing_folder
 from fusedet.data.formats.raw import RawBox, RawData, RawImage
 from fusedet.data.records import DetectionData
+from fusedet.data.selection import EVERYTHING, Selection
 from fusedet.errors import UserError
 
 _NO_CLASSES = {"images", "jpegimages"}
 _LAYOUT = "Arrange the images as CLASS/*.jpg, or as train/CLASS/*.jpg and val/CLASS/*.jpg."
 
 
-def read_class_folders(root: Path | str) -> DetectionData:
+def read_class_folders(root: Path | str, selection: Selection = EVERYTHING) -> DetectionData:
     """Each image gets one box that covers it, so the detector's checks and batches serve."""
     files = FileIndex(existing_folder(root))
     folders = {image: image.parent.relative_to(files.root).parts for image in files.images}
@@ -21,7 +22,7 @@ def read_class_folders(root: Path | str) -> DetectionData:
     direct = {parts[0] for parts in folders.values() if len(parts) == 1}
     tops = {parts[0] for parts in folders.values() if parts}
     has_splits = any(map(split_named, tops - direct)) or all(map(split_named, tops))
-    raw = RawData("class folders")
+    raw = RawData("class folders", labels_whole_images=True)
     unplaced = 0
     for image, parts in folders.items():
         if len(parts) <= has_splits or (has_splits and not split_named(parts[0])):
@@ -37,4 +38,4 @@ def read_class_folders(root: Path | str) -> DetectionData:
         raw.notes.append(
             f"{unplaced} images are in no split's or class's folder, so they are left out."
         )
-    return checked_data(raw)
+    return checked_data(raw, selection=selection)

@@ -1,26 +1,58 @@
 """Finding files in a data folder, and what their paths say."""
 
+import itertools
 import os
 import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from charset_normalizer import from_bytes
 
+from fusedet.data.limits import check_file_size
+from fusedet.data.records import SPLITS
 from fusedet.errors import UserError
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
+IMAGE_SUFFIXES = (
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".gif",
+    ".ppm",
+    ".pgm",
+    ".jp2",
+)
 
 _SPLIT_WORD = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:set|data|images|imgs|labels)?")
+_DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
+# Text that is valid UTF-8 is hardly ever in one of these, whatever a template has declared.
+_LOOSELY_DECLARED = re.compile(r"iso-?8859|latin|windows-125|cp125", re.IGNORECASE)
 _ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
 
 
 def read_text(path: Path) -> str:
     try:
-        text = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=2).best()
+        check_file_size(path)
+        content = path.read_bytes()
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Check the file.") from error
+    if b"\0" not in content[:64]:  # as there would be in UTF-16
+        encodings = ["utf-8-sig"]
+        if declaration := _DECLARED_ENCODING.match(content):
+            declared = declaration[1].decode()
+            if not declared.lower().startswith("utf"):
+                encodings.insert(1 if _LOOSELY_DECLARED.match(declared) else 0, declared)
+        for encoding in encodings:
+            with suppress(UnicodeError, LookupError):
+                return content.decode(encoding)
+    text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=2).best()
     if text is None:
         raise UserError(f"{path} is not text. Save it as UTF-8.")
     return str(text)
@@ -52,23 +84,35 @@ def _shared_start(a: Sequence[str], b: Sequence[str]) -> int:
 
 
 class FileIndex:
-    """Every file below a folder, hidden ones aside."""
+    """Every file below a folder, hidden ones aside.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    Given `only`, it holds just those files and folders, and their names say nothing of splits.
+    """
+
+    def __init__(self, root: Path, only: Sequence[Path] | None = None) -> None:
+        self.root, self.is_one_split = root, only is not None
         self._by_suffix: dict[str, list[Path]] = defaultdict(list)
-        for path in _walk(root, ancestors=frozenset()):
+        found = (
+            _walk(place, frozenset()) if place.is_dir() else [place]
+            for place in ([root] if only is None else only)
+        )
+        for path in dict.fromkeys(itertools.chain.from_iterable(found)):
             self._by_suffix[path.suffix.lower()].append(path)
         self.images = self.with_suffix(*IMAGE_SUFFIXES)
         self._images_by_stem: dict[str, list[Path]] = defaultdict(list)
         for image in self.images:
-            self._images_by_stem[image.stem.lower()].append(image)
+            self._images_by_stem[folded(image.stem)].append(image)
+
+    def __iter__(self) -> Iterator[Path]:
+        return itertools.chain.from_iterable(self._by_suffix.values())
 
     def with_suffix(self, *suffixes: str) -> list[Path]:
         return sorted(path for suffix in suffixes for path in self._by_suffix.get(suffix, []))
 
     def split_of(self, path: Path) -> str | None:
         """The split that a file's folders name."""
+        if self.is_one_split:
+            return None
         return split_named(*reversed(path.parent.relative_to(self.root).parts))
 
     def image_beside(self, label: Path) -> Path | None:
@@ -84,10 +128,10 @@ class FileIndex:
         written folders decide, then the split, then the folders shared with the label file.
         """
         wanted = written_path(written)
-        candidates = self._images_by_stem.get(wanted.stem.lower(), [])
+        candidates = self._images_by_stem.get(folded(wanted.stem), [])
         # An image in another split's folder than the path says is only a namesake.
         if place := split_named(*wanted.parent.parts[:-3:-1]) if exact else split:
-            candidates = [c for c in candidates if self.split_of(c) in (place, None)]
+            candidates = [c for c in candidates if self.split_of(c) in (place, split, None)]
         if len(candidates) <= 1:
             return next(iter(candidates), None)
 
@@ -110,6 +154,16 @@ class FileIndex:
         return best
 
 
+def folded(name: str) -> str:
+    """One spelling for a name. macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name).lower()
+
+
+def _is_report(names: set[str]) -> bool:
+    """Whether check-data wrote this folder. Its copy of the labels would hide later corrections."""
+    return any({"log.txt", f"{split}.coco.json", f"{split}.png"} <= names for split in SPLITS)
+
+
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterable[Path]:
     real = folder.resolve()
     if real in ancestors:  # a loop of links
@@ -118,10 +172,12 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterable[Path]:
         entries = list(os.scandir(folder))
     except OSError as error:
         raise UserError(f"{folder} cannot be listed: {error.strerror}. Check it.") from error
+    if ancestors and _is_report({entry.name for entry in entries}):
+        return
     for entry in entries:
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
         if entry.is_dir():
             yield from _walk(Path(entry.path), ancestors | {real})
-        else:
+        elif entry.is_file():  # Reading a pipe would wait for ever.
             yield Path(entry.path)

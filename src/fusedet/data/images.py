@@ -5,13 +5,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
+from fusedet.data import limits
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 
+# Pillow's own limit is below a 200-megapixel phone's photos.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
+
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000")
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError)
 # Twice the network's size leaves detail for crops. Images slightly above that are left alone.
 _KEPT_DETAIL, _SHRINK_ABOVE = 2, 2.5
 # Pillow can skip the fine detail of a larger photo, which a GPU would have to hold in full.
@@ -42,7 +47,7 @@ class Jpeg(NamedTuple):
 def inspect_image(path: Path) -> ImageInfo:
     """Reads the size, and proves that the whole file decodes."""
     try:
-        with Image.open(path) as image:
+        with _opened(path) as image:
             info = _info(image)
             image.draft(None, (1, 1))
             image.load()
@@ -54,7 +59,7 @@ def inspect_image(path: Path) -> ImageInfo:
 def decode_image(path: Path, network_size: Size | None = None) -> NDArray[Any]:
     """The pixels [H, W, 3]. Given `network_size`, each side is shrunk to about twice that."""
     try:
-        with Image.open(path) as file:
+        with _opened(path) as file:
             info = _info(file)
             size = kept_size((info.height, info.width), network_size)[::-1]
             file.draft(None, size[::-1] if info.sideways else size)
@@ -67,7 +72,7 @@ def decode_image(path: Path, network_size: Size | None = None) -> NDArray[Any]:
 def read_plain_jpeg(path: Path, network_size: Size) -> Jpeg | None:
     """The file as it is, if it is a JPEG that any decoder turns into the same upright pixels."""
     try:
-        with Image.open(path) as file:
+        with _opened(path) as file:
             if file.format != "JPEG" or file.mode not in ("RGB", "L"):
                 return None
             height, width, orientation = _info(file)
@@ -83,6 +88,18 @@ def kept_size(size: Size, network_size: Size | None) -> Size:
     if network_size is None:
         return size
     return _bounded(size[0], network_size[0]), _bounded(size[1], network_size[1])
+
+
+def _opened(path: Path) -> ImageFile.ImageFile:
+    try:
+        # By content, but not every format that Pillow knows: some of them start other programs.
+        image = Image.open(path, formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise limits.too_many_pixels(path) from error
+    if image.width * image.height > limits.MAX_PIXELS:
+        image.close()
+        raise limits.too_many_pixels(path)
+    return image
 
 
 def _info(image: Image.Image) -> ImageInfo:

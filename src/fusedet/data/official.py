@@ -5,9 +5,10 @@ from pathlib import Path
 
 from fusedet.data.checks import checked_data
 from fusedet.data.folder import existing_folder
-from fusedet.data.formats import coco, voc
+from fusedet.data.formats import coco, voc, xml_files
 from fusedet.data.formats.raw import RawData
 from fusedet.data.records import DetectionData
+from fusedet.data.selection import EVERYTHING, Selection
 from fusedet.errors import UserError
 
 # The SSD paper's protocol. VOC 2012's test labels are not public, so VOC 2007's test set serves
@@ -19,7 +20,9 @@ _VOC_LISTS = {
 }
 
 
-def read_coco(root: Path | str, splits: Collection[str]) -> DetectionData:
+def read_coco(
+    root: Path | str, splits: Collection[str], selection: Selection = EVERYTHING
+) -> DetectionData:
     """`annotations/instances_<split>2017.json` with the images in `<split>2017/`."""
     root = existing_folder(root)
     raw = RawData("COCO 2017")
@@ -33,10 +36,12 @@ def read_coco(root: Path | str, splits: Collection[str]) -> DetectionData:
         _require(folder, f"{split}2017.zip")
         images = {path.name: path for path in folder.iterdir()}
         coco.add_document(raw, labels, coco.load_json(labels), split, images.get)
-    return checked_data(raw, open_images=False)
+    return checked_data(raw, open_images=False, selection=selection)
 
 
-def read_voc(root: Path | str, splits: Collection[str]) -> DetectionData:
+def read_voc(
+    root: Path | str, splits: Collection[str], selection: Selection = EVERYTHING
+) -> DetectionData:
     """`VOC2007/` and `VOC2012/`, in `root` or in its `VOCdevkit/`."""
     root = existing_folder(root)
     if (root / "VOCdevkit").is_dir():
@@ -54,7 +59,7 @@ def read_voc(root: Path | str, splits: Collection[str]) -> DetectionData:
     raw.classes = sorted({box.name for image in raw.images for box in image.boxes})
     if "val" in splits:
         raw.notes.append("val is VOC2007's test set, so the best checkpoint is chosen on it.")
-    return checked_data(raw, open_images=False)
+    return checked_data(raw, open_images=False, selection=selection)
 
 
 def _add_voc_image(raw: RawData, folder: Path, stem: str, split: str) -> None:
@@ -62,7 +67,7 @@ def _add_voc_image(raw: RawData, folder: Path, stem: str, split: str) -> None:
     if not path.is_file():
         raw.missing_images.append(f"{label}: no image {path}")
         return
-    image = voc.annotated_image(voc.parse(label), label, path, split)
+    image = voc.annotated_image(xml_files.parse(label), label, path, split)
     for box in image.boxes:  # The official files count pixels from 1 and include both ends.
         x0, y0, x1, y1 = box.corners
         box.corners = (x0 - 1, y0 - 1, x1, y1)

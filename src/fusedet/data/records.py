@@ -1,6 +1,7 @@
 """A data set, whichever format it came from."""
 
 import hashlib
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,8 @@ class DetectionData:
     """What was decided for the user."""
     problems: list[str] = field(default_factory=list)
     """What was skipped or mended, each with its place."""
+    tally: Counter[str] = field(default_factory=Counter)
+    """How many problems there are of each kind."""
 
     def digest(self) -> str:
         """Tells this data set from others, wherever it lies and however it is split."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from fusedet.data.checks import truth_of
+from fusedet.data.coco_export import category_ids, image_ids
 from fusedet.data.formats import coco
 from fusedet.data.formats.raw import RawData, number
 from fusedet.data.records import DetectionData
@@ -20,19 +21,12 @@ def to_results(
 ) -> list[dict[str, Any]]:
     """The results for some of a split's records, by index. Missing ids are counted from 1."""
     records = data.splits[split]
-    own_ids = {record.image_id for record in records}
-    has_image_ids = None not in own_ids and len(own_ids) == len(records)
-    category_ids: dict[str, int] = {}
-    for source in ("train", "all", split):  # A held-out val split has the ids of its origin.
-        category_ids = data.category_ids.get(source, category_ids)
-    category_ids = dict(category_ids)
-    for name in data.classes:
-        category_ids.setdefault(name, max(category_ids.values(), default=0) + 1)
+    images, categories = image_ids(data, split), category_ids(data, split)
     return [
         {
-            "image_id": records[index].image_id if has_image_ids else index + 1,
+            "image_id": images[index],
             "file_name": records[index].path.name,
-            "category_id": category_ids[data.classes[label]],
+            "category_id": categories[data.classes[label]],
             "category_name": data.classes[label],
             "bbox": [round(value, 3) for value in to_xywh(box)],
             "score": round(score, 6),

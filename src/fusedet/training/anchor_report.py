@@ -32,16 +32,25 @@ def sample_boxes(records: Sequence[Record], framing: Framing) -> Tensor:
     return torch.from_numpy(np.concatenate(found)).float()
 
 
-def report_poor_fits(model: Detector, boxes: Tensor, image_size: Size) -> float:
-    """Logs and returns the share of the boxes that no anchor fits well."""
+def fitted_well(model: Detector, boxes: Tensor, image_size: Size) -> Tensor:
+    """Which of the corner boxes [M, 4] some anchor fits well."""
+    anchors = _anchors(model, image_size)
+    return torch.cat([model.loss.fits(some, anchors) for some in boxes.split(_BOXES_AT_ONCE)])
+
+
+def _anchors(model: Detector, image_size: Size) -> Tensor:
     levels = model.neck.levels
     map_sizes = [(level.height, level.width) for level in levels]
-    anchors = tile_anchors(
+    return tile_anchors(
         model.anchor_shapes, map_sizes, [level.stride for level in levels], image_size
     )
-    poor = sum(int((~model.loss.fits(some, anchors)).sum()) for some in boxes.split(_BOXES_AT_ONCE))
-    share = poor / max(1, len(boxes))
-    log.info("Anchors: %d. None fits %.1f%% of the training boxes well.", len(anchors), 100 * share)
+
+
+def report_poor_fits(model: Detector, boxes: Tensor, image_size: Size) -> float:
+    """Logs and returns the share of the boxes that no anchor fits well."""
+    share = int((~fitted_well(model, boxes, image_size)).sum()) / max(1, len(boxes))
+    count = len(_anchors(model, image_size))
+    log.info("Anchors: %d. They fit %.1f%% of the training boxes well.", count, 100 * (1 - share))
     if share > _WORRYING_SHARE:
         log.warning("  Try %s.", model.loss.cure_for_poor_fits)
     return share

@@ -30,6 +30,17 @@ def build_model(
     return build(config, len(classes), image_size)
 
 
+def fit_anchors(model: Detector, config: dict[str, Any], boxes: torch.Tensor) -> dict[str, Any]:
+    """Fits the anchors to corner boxes if the config asks for it, and gives one that holds them."""
+    anchors = config.get("anchors", {})
+    if not anchors.get("fit") or anchors.get("fitted") is not None:
+        return config
+    # Fitting keeps the number of shapes, so the head stays as it is.
+    model.anchor_shapes = fit_shapes(model.anchor_shapes, boxes[:, 2:] - boxes[:, :2])
+    fitted = [[list(shape) for shape in cell] for cell in model.anchor_shapes]
+    return with_overrides(config, {"anchors.fitted": fitted})
+
+
 def training_task(
     config: TrainConfig, data: DetectionData, resuming: bool
 ) -> tuple[Task, dict[str, Any]]:
@@ -44,17 +55,12 @@ def training_task(
     facts = {}
     if isinstance(model, Detector):
         boxes = sample_boxes(data.splits["train"], config.data.framing)
-        anchors = model_config.get("anchors", {})
-        if anchors.get("fit") and anchors.get("fitted") is None:
-            # Fitting keeps the number of shapes, so the head stays as it is.
-            model.anchor_shapes = fit_shapes(model.anchor_shapes, boxes[:, 2:] - boxes[:, :2])
-            fitted = [[list(shape) for shape in cell] for cell in model.anchor_shapes]
-            model_config = with_overrides(model_config, {"anchors.fitted": fitted})
+        model_config = fit_anchors(model, model_config, boxes)
         facts["poorly_fitted_boxes"] = report_poor_fits(model, boxes, size)
     elif config.data.augment.mosaic:
         raise UserError("A classifier has one label per image. Set data.augment.mosaic=0.")
     if not resuming:
         load_pretrained(model, model_config.get("pretrained"), data.classes)
     task = TASKS[task_of(model_config)](model, data.classes, data, "val", config.data, config.optim)
-    task.facts, task.cuda_graph = facts, config.cuda_graph
+    task.facts, task.cuda_graph, task.seed = facts, config.cuda_graph, config.seed
     return task, model_config

@@ -1,5 +1,6 @@
 """Writing and reading checkpoints. docs/architecture.md describes the format."""
 
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from fusedet.models.weight_files import (
     checkpoint_weights,
     read_tensor_file,
 )
+from fusedet.training.loss_log import DIVERGENCE_CURE
 from fusedet.training.run_folder import replaced_atomically, write_json
 from fusedet.training.task import Task
 
@@ -73,8 +75,11 @@ class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
+        # By way of memory, since torch.save hides a full disk behind an error of its own.
+        content = io.BytesIO()
+        torch.save(checkpoint, content)
         with replaced_atomically(Path(path)) as file:
-            torch.save(checkpoint, file)
+            file.write(content.getbuffer())
 
     def load_checkpoint(
         self, path: Any, map_location: Callable[..., Any] | None = None, weights_only: Any = None
@@ -92,6 +97,7 @@ class Checkpoints(Checkpoint):
         self.ops_path = ops_path
         best = checkpoint_path(run_dir, "best")
         self.best: dict[str, Any] = read_checkpoint(best).metrics if best.is_file() else {}
+        self._digest = ""
         self._epoch = 0
 
     def on_train_epoch_start(self, trainer: lightning.Trainer, task: Any) -> None:
@@ -109,14 +115,19 @@ class Checkpoints(Checkpoint):
 
     def _save(self, trainer: lightning.Trainer, task: Task, name: str) -> dict[str, Any]:
         task.mean_loss()  # A run that has diverged stops here, and its good checkpoints stay.
+        if not torch.stack([t.isfinite().all() for t in task.model.state_dict().values()]).all():
+            raise UserError(
+                f"The weights are not finite after step {task.global_step}. {DIVERGENCE_CURE}"
+            )
         metrics = (
             task.metrics | task.facts | {"ops": self.ops_path, "split": "val", "epoch": self._epoch}
         )
+        self._digest = self._digest or task.data.digest()
         task.checkpoint_entries[CHECKPOINT_SECTION] = {
             "format_version": FORMAT_VERSION,
             "config": self.config,
             "classes": task.classes,
-            "data_digest": task.data.digest(),
+            "data_digest": self._digest,
             "metrics": metrics if task.validated_step == task.global_step else {},
             "finished_epochs": self._epoch,
         }

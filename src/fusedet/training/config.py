@@ -13,8 +13,10 @@ from pydantic import (
 )
 
 from fusedet.data.augmentation import Augmentation
-from fusedet.data.folder import Format
+from fusedet.data.folder import Format, SplitFiles
 from fusedet.data.framing import Framing, Resize
+from fusedet.data.records import SPLITS
+from fusedet.data.selection import Selection
 from fusedet.data.shapes import Shapes
 from fusedet.detection.structures import Size
 from fusedet.errors import config_section
@@ -37,10 +39,13 @@ def _none_for_auto(value: Any) -> Any:
     return None if value == "auto" else value
 
 
-class DataConfig(Settings):
+class DataConfig(Selection):
     kind: Literal["folder", "shapes", "coco", "voc"]
     root: str | None = None
     format: Format = "auto"
+    train: SplitFiles = SplitFiles()
+    val: SplitFiles = SplitFiles()
+    test: SplitFiles = SplitFiles()
     shapes: Shapes = Shapes()
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     image_size: Annotated[Size, BeforeValidator(_as_size)]
@@ -57,7 +62,15 @@ class DataConfig(Settings):
             raise ValueError("data.root is set, but data=shapes is generated. Add data=folder")
         if self.kind != "shapes" and not self.root:
             raise ValueError(f"data={self.kind} needs the data set's folder. Add data.root=PATH")
+        if self.named_splits and self.kind != "folder":
+            raise ValueError(
+                f"data={self.kind} has its own splits. To name others, use data=folder"
+            )
         return self
+
+    @property
+    def named_splits(self) -> dict[str, SplitFiles]:
+        return {split: files for split in SPLITS if (files := getattr(self, split)) != SplitFiles()}
 
     @property
     def framing(self) -> Framing:
@@ -90,6 +103,7 @@ class TrainerConfig(Settings):
     log_every_n_steps: PositiveInt = 10
     gradient_clip_val: NonNegative | None = None
     enable_progress_bar: bool = True
+    sync_batchnorm: bool = False
 
 
 class TrainConfig(Settings):

@@ -1,7 +1,8 @@
 """What TensorBoard shows."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ _NOT_HYPERPARAMETERS = ("run_dir", "resume")
 class Dashboard(lightning.Callback):
     """Every curve's x axis is the optimiser's step."""
 
-    def __init__(self, run_dir: Path, config: Mapping[str, Any], best: Mapping[str, Any]) -> None:
+    def __init__(
+        self, run_dir: Path, hyperparameters: Mapping[str, Any], best: Mapping[str, Any]
+    ) -> None:
         self.run_dir = run_dir
-        self.config = config
+        self.hyperparameters = dict(hyperparameters)
         self.best = dict(best)
         self._writer: SummaryWriter | None = None
         self._images, self._busy, self._waiting = 0, 0.0, 0.0
@@ -33,9 +36,10 @@ class Dashboard(lightning.Callback):
         purge_step = trainer.global_step + 1 if trainer.global_step else None
         self._writer = SummaryWriter(str(self.run_dir), purge_step=purge_step, flush_secs=10)
         # Not add_hparams, which files the score under a second run.
-        scores = {f"best/{key}": 0.0 for key in task.headline}
-        for summary in hparams(dict(_flattened(self.config)), scores):
-            self._writer._get_file_writer().add_summary(summary)
+        # Without the experiment's own summary, TensorBoard puts the keys that differ first.
+        if trainer.global_step == 0:
+            for summary in hparams(self.hyperparameters, {})[1:]:
+                self._writer._get_file_writer().add_summary(summary)
 
     def on_train_epoch_start(self, trainer: lightning.Trainer, task: Any) -> None:
         self._idle_since = time.perf_counter()
@@ -96,7 +100,8 @@ class Dashboard(lightning.Callback):
 
     def close(self) -> None:
         if self._writer is not None:
-            self._writer.close()
+            with suppress(OSError):  # On a full disk, the checkpoint's error is the one to show.
+                self._writer.close()
 
     def _scalars(self, scalars: Mapping[str, float], step: int) -> None:
         assert self._writer is not None
@@ -106,6 +111,16 @@ class Dashboard(lightning.Callback):
     def _picture(self, tag: str, pictures: list[Image.Image], step: int) -> None:
         assert self._writer is not None
         self._writer.add_image(tag, np.asarray(contact_sheet(pictures)), step, dataformats="HWC")
+
+
+def hyperparameters_of(config: Mapping[str, Any], overridden: Collection[str]) -> dict[str, Any]:
+    """A zoo entry is one of them, or its many keys would crowd out those that were swept."""
+    chosen = tuple(f"{key.replace('/', '.')}." for key in overridden if key != "model")
+    return {"model": config["model"]["name"]} | {
+        key: value
+        for key, value in _flattened(config)
+        if not key.startswith("model.") or f"{key}.".startswith(chosen)
+    }
 
 
 def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,75 +1,25 @@
-"""The data that a config names, and its loaders."""
+"""The loaders of a run."""
 
 import gc
 import logging
 import math
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import lightning
 import torch
 from torch.utils.data import DataLoader
 
-from fusedet.data import DetectionData, Record, official, read_folder
+from fusedet.data import Record
 from fusedet.data.batches import Batch, EpochSampler, Samples, collate
-from fusedet.data.class_folders import read_class_folders
-from fusedet.data.folder import hold_out_validation
-from fusedet.data.records import SPLITS
 from fusedet.data.transfer import has_device_decoder, to_device
 from fusedet.errors import UserError
-from fusedet.models.build import Task
-from fusedet.training.checkpoints import Stored
 from fusedet.training.config import DataConfig
 
 log = logging.getLogger(__name__)
 
-_PROBLEMS_SHOWN = 5
 _MAX_AUTO_WORKERS = 16
-
-
-def load_data(
-    config: DataConfig, splits: Collection[str], task: Task, trained_on: Stored | None = None
-) -> DetectionData:
-    """Reads and checks the data, makes sure that it has `splits`, and logs what was found.
-
-    `trained_on` is the checkpoint that is to be scored. Only its own data has images held out.
-    """
-    classifying = task == "classify"
-    root = config.root or config.shapes.folder(as_class_folders=classifying)
-    if config.kind in ("folder", "shapes"):
-        data = read_class_folders(root) if classifying else read_folder(root, config.format)
-        if trained_on is None:
-            hold_out_validation(data, config.val_fraction)
-        elif (
-            data.digest() == trained_on.data_digest
-            or config.root == trained_on.config["data"]["root"]
-        ):
-            hold_out_validation(data, trained_on.config["data"]["val_fraction"])
-        elif list(data.splits) == ["train"]:
-            data.splits = dict.fromkeys(splits, data.splits["train"])
-            data.notes.append("It is new to the model and has no held-out split, so all is scored.")
-    elif classifying:
-        raise UserError(f"data={config.kind} is for detectors. A classifier needs data=folder.")
-    else:
-        data = (official.read_coco if config.kind == "coco" else official.read_voc)(root, splits)
-    counts = ", ".join(f"{len(data.splits[s])} {s}" for s in SPLITS if s in data.splits)
-    for split in splits:
-        if split not in data.splits:
-            raise UserError(
-                f"{root} has no {split} split (its images: {counts}). "
-                f"Put labelled images in a folder named {split}"
-                + (", or choose another with split=." if trained_on else ".")
-            )
-    name = "shapes" if config.kind == "shapes" else root
-    log.info("Data: %s (%s), %d classes; images: %s.", name, data.format, len(data.classes), counts)
-    for note in data.notes:
-        log.info("  %s", note)
-    for index, problem in enumerate(data.problems):
-        log.log(logging.WARNING if index < _PROBLEMS_SHOWN else logging.DEBUG, "  %s", problem)
-    if len(data.problems) > _PROBLEMS_SHOWN:
-        log.warning("  The run's log.txt lists all %d problems.", len(data.problems))
-    return data
 
 
 class Loaders(lightning.LightningDataModule):

@@ -18,9 +18,10 @@ from fusedet.models.build import task_of
 from fusedet.training.assembly import TASKS, build_model
 from fusedet.training.checkpoints import Stored, read_checkpoint
 from fusedet.training.config import DataConfig, EvalConfig, checked, with_overrides
-from fusedet.training.datasets import Loaders, load_data
+from fusedet.training.datasets import Loaders
 from fusedet.training.detection_task import DetectionTask
 from fusedet.training.fit import Outcome
+from fusedet.training.reading import load_data
 from fusedet.training.run_folder import RunLog, choose_run_dir, claim_run_dir, write_json
 from fusedet.training.trainer import make_trainer, prepare_operators, trainer_errors
 

@@ -1,41 +1,41 @@
 """A training run, from its config to its folder."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import lightning
-import yaml
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.profilers import PassThroughProfiler
 
 from fusedet import ops
 from fusedet.data import DetectionData
-from fusedet.errors import UserError
+from fusedet.errors import UserError, config_section
 from fusedet.models.build import task_of
-from fusedet.models.weight_files import checkpoint_path
+from fusedet.nn import synchronize_norms
+from fusedet.training import batch_size
 from fusedet.training.assembly import training_task
-from fusedet.training.checkpoints import Checkpoints, Stored, read_checkpoint
+from fusedet.training.checkpoints import Checkpoints, Stored
 from fusedet.training.config import TrainConfig, checked, with_overrides
-from fusedet.training.dashboard import Dashboard
-from fusedet.training.datasets import Loaders, load_data
+from fusedet.training.dashboard import Dashboard, hyperparameters_of
+from fusedet.training.datasets import Loaders
+from fusedet.training.faults import Interruptions, faults_explained
+from fusedet.training.reading import load_data
+from fusedet.training.resuming import Resumed, resumed_config, write_config
 from fusedet.training.run_folder import (
     RunLog,
     choose_run_dir,
     claim_run_dir,
+    command_line,
     is_follower,
-    replaced_atomically,
+    write_json,
 )
 from fusedet.training.task import Task
 from fusedet.training.trainer import make_trainer, prepare_operators, trainer_errors
 
 log = logging.getLogger(__name__)
-
-_CHANGEABLE_ON_RESUME = (
-    "resume", "trainer.", "ops", "cuda_graph", "patience",
-    "data.root", "data.batch_size", "data.workers", "data.cache_gb", "data.decode",
-)  # fmt: skip
 
 
 class Outcome(NamedTuple):
@@ -44,53 +44,80 @@ class Outcome(NamedTuple):
     score: float
 
 
-def train(values: Mapping[str, Any]) -> Outcome:
-    """Starts a run. `values` is a composed configs/train.yaml, as plain containers."""
-    return _run(values, stored=None)
+def train(values: Mapping[str, Any], overridden: Collection[str] = ()) -> Outcome:
+    """Starts a run. `values` is a composed configs/train.yaml, as plain containers.
+
+    Of the model's keys, TensorBoard lists those that are `overridden`.
+    """
+    return _run(values, None, overridden)
 
 
 def resume(run_dir: Path, overrides: Mapping[str, Any]) -> Outcome:
     """Continues a run from its last finished epoch. `overrides` has dotted keys."""
-    for key in overrides:
-        if not key.startswith(_CHANGEABLE_ON_RESUME):
-            raise UserError(
-                f"{key} cannot change when a run is resumed. Remove it, or start a new run. "
-                f"What can change: trainer.*, {', '.join(_CHANGEABLE_ON_RESUME[2:])}."
-            )
-    last = checkpoint_path(run_dir, "last")
-    if not last.is_file():
-        raise UserError(
-            f"resume: there is no {last}. Give the folder of a run that has finished an epoch."
-        )
-    stored = read_checkpoint(last)
-    return _run(with_overrides(stored.config, overrides), stored)
+    return _run(*resumed_config(run_dir, overrides))
 
 
-def _run(values: Mapping[str, Any], stored: Stored | None) -> Outcome:
-    config = checked(TrainConfig, values)
+def _run(
+    values: Mapping[str, Any], resumed: Resumed | None, overridden: Collection[str] = ()
+) -> Outcome:
+    sizes_itself = values["data"].get("batch_size") == "auto"
+    if sizes_itself:
+        values = with_overrides(values, {"data.batch_size": batch_size.WITHOUT_GPU})
+    config, stored = checked(TrainConfig, values), resumed and resumed.last
     if config.data.root is not None:  # so that the checkpoint finds its data from anywhere
         root = Path(config.data.root).expanduser().absolute()
         values = with_overrides(values, {"data.root": str(root)})
-    if stored is None:
+    if resumed is None:
         choose_run_dir(config.run_dir)
-    with RunLog() as run_log, ops.backend(config.ops):
+    with RunLog() as run_log, ops.backend(config.ops), faults_explained():
         trainer = make_trainer(config.trainer)
         data = _training_data(config, stored)
         task, model_config = training_task(config, data, resuming=stored is not None)
+        if config.trainer.sync_batchnorm:
+            _synchronize(trainer, task)
         loaders = Loaders(config.data, data.splits["train"], data.splits["val"], config.seed)
         _check_limits(trainer, config, loaders)
         ops_path = prepare_operators(trainer)
+        if sizes_itself:
+            size = batch_size.choose(trainer, task, loaders)
+            values = with_overrides(values, {"data.batch_size": size})
+            task.data_config = loaders.config = config.data.model_copy(update={"batch_size": size})
 
         # Only now is anything written.
-        run_dir = claim_run_dir(config.run_dir) if stored is None else stored.path.parents[1]
+        run_dir = claim_run_dir(config.run_dir) if resumed is None else resumed.run_dir
+        values = {**values, "model": model_config}
+        if not is_follower():
+            write_config(run_dir, values)
         run_log.write_to(run_dir)
-        checkpoints = Checkpoints(run_dir, {**values, "model": model_config}, ops_path)
+        checkpoints = Checkpoints(run_dir, values, ops_path)
+        if checkpoints.best and not is_follower():  # in case the run died between the two files
+            write_json(run_dir / "metrics.json", checkpoints.best)
         if stored and stored.finished_epochs >= config.trainer.max_epochs and checkpoints.best:
             log.info("This run has finished its epochs. Raise trainer.max_epochs to train on.")
         else:
-            log.info("Run: %s", run_dir)
-            _fit(trainer, task, loaders, checkpoints, config.patience, stored)
+            with _resumable(run_dir):
+                log.info("Run: %s", run_dir)
+                shown = hyperparameters_of(values, overridden)
+                dashboard = Dashboard(run_dir, shown, checkpoints.best)
+                _fit(trainer, task, loaders, checkpoints, dashboard, config.patience, stored)
     return Outcome(run_dir, checkpoints.best, checkpoints.best[task.score_key])
+
+
+@contextmanager
+def _resumable(run_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        log.warning("Stopped. To continue: %s", command_line("train", f"resume={run_dir}"))
+        raise
+
+
+def _synchronize(trainer: lightning.Trainer, task: Task) -> None:
+    with config_section("trainer.sync_batchnorm"):
+        synchronize_norms(task.model)
+    if task.cuda_graph and trainer.world_size > 1 and trainer.strategy.root_device.type == "cuda":
+        log.info("No CUDA graph, since synchronised norms wait for the other ranks.")
+        task.cuda_graph = False
 
 
 def _training_data(config: TrainConfig, stored: Stored | None) -> DetectionData:
@@ -119,17 +146,14 @@ def _fit(
     task: Task,
     loaders: Loaders,
     checkpoints: Checkpoints,
+    dashboard: Dashboard,
     patience: int | None,
     stored: Stored | None,
 ) -> None:
-    dashboard = Dashboard(checkpoints.run_dir, checkpoints.config, checkpoints.best)
-    callbacks: list[lightning.Callback] = [_ValidateLastEpoch()]
+    interruptions = Interruptions(trainer)
+    callbacks: list[lightning.Callback] = [_ValidateLastEpoch(), interruptions]
     if not is_follower():
         callbacks.append(dashboard)
-        with replaced_atomically(checkpoints.run_dir / "config.yaml") as file:
-            yaml.safe_dump(
-                checkpoints.config, file, sort_keys=False, encoding="utf-8", allow_unicode=True
-            )
     if patience is not None:
         callbacks.append(
             _Patience("score", patience=patience, mode="max", check_on_train_epoch_end=False)
@@ -139,7 +163,7 @@ def _fit(
     if not (isinstance(profiler, PassThroughProfiler) or is_follower()):
         profiler.dirpath, profiler.filename = checkpoints.run_dir, "profile"
     try:
-        with trainer_errors():
+        with interruptions, trainer_errors():
             trainer.fit(task, loaders, ckpt_path=stored.path if stored else None)
             # A limit on steps or on validation can end the run between two validations.
             if task.validated_step != trainer.global_step:
@@ -159,6 +183,9 @@ class _Patience(EarlyStopping):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A resumed run may have been given another patience.
         super().load_state_dict(state_dict | {"patience": self.patience})
+
+    def on_train_start(self, trainer: lightning.Trainer, task: Any) -> None:
+        trainer.should_stop |= self.wait_count >= self.patience  # if it was stopped before
 
     def on_train_end(self, trainer: lightning.Trainer, task: Any) -> None:
         if self.wait_count >= self.patience:

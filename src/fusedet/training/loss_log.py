@@ -2,17 +2,24 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fusedet.data import Record
 from fusedet.errors import UserError
+
+DIVERGENCE_CURE = (
+    "Lower optim.lr or raise optim.warmup_steps in a new run. Under 16-mixed, try "
+    "trainer.precision=bf16-mixed or 32-true. The checkpoints are from before this."
+)
 
 
 class _Entry(NamedTuple):
     step: int
+    indices: Tensor
     names: list[str]
     values: Tensor
     copied: torch.cuda.Event | None
@@ -24,7 +31,8 @@ class LossLog:
     Reading a total that is not finite stops the run.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, records: Sequence[Record]) -> None:
+        self._records = records
         self.latest: dict[str, float] = {}
         self.latest_step = 0
         self._unread: deque[_Entry] = deque()
@@ -38,24 +46,25 @@ class LossLog:
     def start_epoch(self) -> None:
         self._sum, self._count = 0.0, 0
 
-    def add(self, step: int, losses: Mapping[str, Tensor]) -> None:
+    def add(self, step: int, indices: Tensor, losses: Mapping[str, Tensor]) -> None:
+        """`indices` are the batch's places among the records."""
         values, copied = torch.stack(list(losses.values())).detach(), None
         if values.is_cuda:
             stream = torch.cuda.current_stream(values.device)
             values, copied = values.to("cpu", non_blocking=True), stream.record_event()
-        self._unread.append(_Entry(step, list(losses), values, copied))
+        self._unread.append(_Entry(step, indices, list(losses), values, copied))
         self.catch_up(leave=0 if copied is None else 1)
 
     def catch_up(self, leave: int = 0) -> None:
         while len(self._unread) > leave:
-            step, names, values, copied = self._unread.popleft()
+            step, indices, names, values, copied = self._unread.popleft()
             if copied is not None:
                 copied.synchronize()
             self.latest = dict(zip(names, values.tolist(), strict=True))
             self.latest_step, total = step, self.latest["total"]
             if not math.isfinite(total):
+                images = ", ".join(str(self._records[index].path) for index in indices.tolist())
                 raise UserError(
-                    f"The loss is {total} by step {step}. Lower optim.lr or raise "
-                    "optim.warmup_steps; under 16-mixed, try trainer.precision=32-true."
+                    f"The loss is {total} at step {step}. {DIVERGENCE_CURE}\nIts images: {images}"
                 )
             self._sum, self._count = self._sum + total, self._count + 1

@@ -1,11 +1,16 @@
 """Drawing images with their boxes."""
 
 import colorsys
+import functools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
+import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
+
+from fusedet.errors import printable
 
 _MIN_SIDE = 320
 _FONT_SIZE = 12
@@ -29,7 +34,7 @@ def with_boxes(
     scores: Tensor | None = None,
 ) -> Image.Image:
     picture = enlarged(pixels)
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(_FONT_SIZE)
+    pen, font = ImageDraw.Draw(picture), _font(_FONT_SIZE)
     corners = (boxes * picture.width / pixels.shape[1]).tolist()
     # Backward, so that the best detections end up on top.
     for index, label in reversed(list(enumerate(labels.tolist()))):
@@ -46,8 +51,10 @@ def with_boxes(
 def titled(picture: Image.Image, title: str) -> Image.Image:
     result = Image.new("RGB", (picture.width, picture.height + _TITLE_HEIGHT), "white")
     result.paste(picture, (0, _TITLE_HEIGHT))
-    font = ImageFont.load_default(_FONT_SIZE + 2)
-    ImageDraw.Draw(result).text((2, 1), title, fill="black", font=font)
+    font = _font(_FONT_SIZE + 1)
+    ImageDraw.Draw(result).text(
+        (2, 1), printable(title).replace("\n", " "), fill="black", font=font
+    )
     return result
 
 
@@ -60,6 +67,12 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int = 4) -> Image.Im
     for index, picture in enumerate(pictures):
         sheet.paste(picture, (index % columns * width, index // columns * height))
     return sheet
+
+
+@functools.cache
+def _font(size: int) -> ImageFont.FreeTypeFont:
+    """Pillow's own has little more than ASCII."""
+    return ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), size)
 
 
 def _class_colour(label: int) -> tuple[int, ...]:

@@ -4,15 +4,18 @@ import itertools
 import json
 import logging
 import os
+import shlex
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import IO, Any
 
 from fusedet.errors import UserError
-from fusedet.models.weight_files import checkpoint_path
+
+CONFIG_FILE = "config.yaml"
 
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 
@@ -27,7 +30,7 @@ def choose_run_dir(asked: str | None) -> Path:
         return next(Path(name) for name in names if not Path(name).exists())
     folder = Path(asked).expanduser()
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        resumable = checkpoint_path(folder, "last").is_file()
+        resumable = (folder / CONFIG_FILE).is_file()
         raise UserError(
             f"run_dir: {folder} exists and is not an empty folder. Name a new one"
             + (f", or continue that run with resume={folder}." if resumable else ".")
@@ -53,6 +56,14 @@ def claim_run_dir(asked: str | None) -> Path:
         return folder
 
 
+def command_line(verb: str, *arguments: str) -> str:
+    """A command to show, in the style that this one was started in."""
+    as_script = Path(sys.argv[0]).name in ("train.py", "eval.py") and verb in ("train", "eval")
+    start = f"python {verb}.py" if as_script else f"fusedet {verb}"
+    pairs = (argument.partition("=") for argument in arguments)
+    return " ".join([start, *(f"{key}={shlex.quote(value)}" for key, _, value in pairs)])
+
+
 def is_follower() -> bool:
     """Whether this process is a rank other than the first."""
     return any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES)
@@ -71,6 +82,7 @@ class RunLog:
     def write_to(self, folder: Path) -> None:
         if not is_follower():
             handler = logging.FileHandler(folder / self.FILE, encoding="utf-8", errors="replace")
+            handler.handleError = lambda record: None  # type: ignore[method-assign]  # a full disk
             handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
             self._memory.setTarget(handler)
             self._memory.flush()
@@ -78,7 +90,8 @@ class RunLog:
     def __exit__(self, *_: object) -> None:
         logging.getLogger("fusedet").removeHandler(self._memory)
         if self._memory.target is not None:
-            self._memory.target.close()
+            with suppress(OSError):
+                self._memory.target.close()
 
 
 @contextmanager

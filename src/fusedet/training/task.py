@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import lightning
+import numpy as np
 import torch
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
@@ -56,7 +57,8 @@ class Task(lightning.LightningModule, ABC):
         self.data_config = data_config
         self.optim_config = optim_config
         self.learning_rate = 0.0
-        self.losses = LossLog()
+        self.losses = LossLog(data.splits.get("train", []))
+        self.seed = 0
         self.cuda_graph = False
         """Whether to capture the step, if it runs on a GPU."""
         self.metrics: dict[str, Any] = {}
@@ -138,15 +140,15 @@ class Task(lightning.LightningModule, ABC):
 
     def on_train_epoch_start(self) -> None:
         self.losses.start_epoch()
+        # So that dropout in someone's own part needs no saved generator either.
+        place = np.random.SeedSequence([self.seed, self.current_epoch, self.global_rank])
+        torch.manual_seed(int(place.generate_state(1)[0]))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         assert self.objective is not None
-        images, scaler = (
-            self.images_of(batch),
-            getattr(self.trainer.precision_plugin, "scaler", None),
-        )
-        losses = self.objective(images, batch.targets, scaler)
-        self.losses.add(self.global_step + 1, losses)
+        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        losses = self.objective(self.images_of(batch), batch.targets, scaler)
+        self.losses.add(self.global_step + 1, batch.indices, losses)
         return losses["total"]
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:

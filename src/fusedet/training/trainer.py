@@ -9,9 +9,11 @@ from typing import Any
 import lightning
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from fusedet import ops
 from fusedet.errors import UserError
+from fusedet.training import cluster
 from fusedet.training.allocator import keep_freed_memory
 from fusedet.training.checkpoints import AtomicCheckpointIO
 from fusedet.training.config import TrainerConfig
@@ -27,8 +29,6 @@ _OWN_ARGUMENTS: dict[str, Any] = {
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
     "use_distributed_sampler": False,
-    # It would replace each fused norm by a plain one, and so drop the activations.
-    "sync_batchnorm": False,
     "fast_dev_run": False,
     "overfit_batches": 0,
 }
@@ -36,7 +36,8 @@ _OWN_ARGUMENTS: dict[str, Any] = {
 
 def make_trainer(config: TrainerConfig, quiet: bool = False) -> lightning.Trainer:
     """A Trainer that writes nothing, and reports progress unless it is `quiet`."""
-    arguments = config.model_dump()
+    # Lightning's sync_batchnorm would replace each fused norm, and so drop the activations.
+    arguments = config.model_dump(exclude={"sync_batchnorm"})
     known = inspect.signature(lightning.Trainer).parameters.keys() - {"callbacks", "plugins"}
     for name, value in arguments.items():
         if name not in known:
@@ -48,17 +49,36 @@ def make_trainer(config: TrainerConfig, quiet: bool = False) -> lightning.Traine
     if arguments.get("precision", "auto") == "auto":
         arguments["precision"] = _best_precision(arguments.get("accelerator", "auto"))
     arguments.setdefault("benchmark", not arguments.get("deterministic"))
+    arguments["devices"], arguments["num_nodes"] = cluster.placement(
+        arguments.get("devices", "auto"), arguments.get("num_nodes", 1)
+    )
     with trainer_errors(ValueError, TypeError, RuntimeError):
         callbacks: list[lightning.Callback] = [] if quiet or is_follower() else [reporter]
         trainer = lightning.Trainer(
-            **arguments, callbacks=callbacks, plugins=[AtomicCheckpointIO()]
+            **arguments, callbacks=callbacks, plugins=[AtomicCheckpointIO(), *cluster.plugins()]
         )
+        _check_placement(trainer)
+    # Lightning asks all ranks about SIGTERM at every step, and makes the GPU wait for the answer.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
     if trainer.precision not in _PRECISIONS:
         raise UserError(
             f"trainer.precision={trainer.precision} is not supported, because boxes need float32. "
             f"Use auto, {', '.join(_PRECISIONS)}."
         )
     return trainer
+
+
+def _check_placement(trainer: lightning.Trainer) -> None:
+    """Processes that each trained alone would all write one folder, or none."""
+    environment = trainer._accelerator_connector.cluster_environment
+    if (
+        not isinstance(environment, LightningEnvironment)
+        and environment.world_size() != trainer.num_devices * trainer.num_nodes
+    ):
+        raise UserError(
+            f"{environment.world_size()} processes were started, but trainer.devices x "
+            f"trainer.num_nodes is {trainer.num_devices * trainer.num_nodes}. Use trainer=ddp."
+        )
 
 
 @contextmanager

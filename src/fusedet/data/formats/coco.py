@@ -8,9 +8,12 @@ from typing import Any
 
 from fusedet.data.files import FileIndex, read_text, split_named
 from fusedet.data.formats.raw import (
+    Corners,
     RawBox,
     RawData,
     RawImage,
+    box_around,
+    brief,
     class_name,
     flag,
     labelled_size,
@@ -27,10 +30,13 @@ def read(files: FileIndex) -> RawData | None:
     # COCO's own folder also has files of captions and keypoints for the same images.
     found = [path for path in found if not path.name.startswith(("captions_", "person_keypoints_"))]
     splits = {path: split_named(path.stem) or files.split_of(path) for path in found}
+    if files.is_one_split:
+        splits = dict.fromkeys(found)
     data = RawData("COCO")
     parents: set[str] = set()
-    for path, split in splits.items():
-        if split is None and "train" in splits.values():
+    has_train = False
+    for path, split in sorted(splits.items(), key=lambda entry: entry[1] is None):
+        if split is None and has_train:
             data.notes.append(f"{path} names no split, so it is left out.")
             continue
         document = load_json(path)
@@ -44,6 +50,7 @@ def read(files: FileIndex) -> RawData | None:
             return files.find_image(name, path, split)
 
         add_document(data, path, document, split, find_image)
+        has_train |= split == "train"
         parents |= {
             str(category.get("supercategory"))
             for category in document["categories"]
@@ -66,6 +73,10 @@ def load_json(path: Path) -> Any:
         raise UserError(
             f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
             "Correct the file or export it again."
+        ) from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(
+            f"{path} is nested too deeply, or has an endless number. Export it again."
         ) from error
 
 
@@ -90,14 +101,26 @@ def add_document(
     for place, entry in entries(path, document, "images", ("id", "file_name")):
         image_id = _new_id(entry, boxes, f"{path}, {place}")
         boxes[image_id] = []
-        image = find_image(str(entry["file_name"]))
+        written = str(entry["file_name"])
+        image = find_image(written)
         if image is None:
-            data.missing_images.append(f"{path}, {place}: no image {entry['file_name']}")
+            data.missing_images.append(f"{path}, {place}: no image {written}")
             continue
         size = labelled_size(entry.get("height"), entry.get("width"), f"{path}, {place}")
-        data.images.append(RawImage(image, path, split, boxes[image_id], size, image_id=image_id))
+        data.images.append(
+            RawImage(
+                image,
+                path,
+                split,
+                boxes[image_id],
+                size,
+                image_id=image_id,
+                form="corner and size",
+                written=written,
+            )
+        )
 
-    for place, entry in entries(path, document, "annotations", ("image_id", "category_id", "bbox")):
+    for place, entry in entries(path, document, "annotations", ("image_id", "category_id")):
         where = f"{path}, {place}"
         image_id, category_id = as_id(entry["image_id"]), as_id(entry["category_id"])
         if category_id not in names:
@@ -106,14 +129,20 @@ def add_document(
                 "Add the category or correct the id."
             )
         if image_id not in boxes:
-            raise UserError(
-                f"{where}: image_id {image_id} is not among the file's images. "
-                "Add the image or remove the annotation."
-            )
+            boxes[image_id] = []
+            data.missing_images.append(f"{where}: no image has the id {image_id}")
         area = number(entry.get("area") or 0, f"{where}, area") or None
         crowd = flag(entry.get("iscrowd"), f"{where}, iscrowd")
+        difficult = "difficult" in entry and flag(entry["difficult"], f"{where}, difficult")
         boxes[image_id].append(
-            RawBox(place, names[category_id], bbox_corners(entry["bbox"], where), area, crowd)
+            RawBox(
+                place,
+                names[category_id],
+                _corners(entry, where),
+                area,
+                crowd,
+                difficult,
+            )
         )
 
 
@@ -131,9 +160,20 @@ def entries(
         yield f"{section}[{index}]", item
 
 
+def _corners(annotation: Mapping[str, Any], place: str) -> Corners:
+    bbox, outline = annotation.get("bbox"), annotation.get("segmentation")
+    # Some tools for segmentation leave the box empty.
+    if not bbox and outline and isinstance(outline, list):
+        parts = [part if isinstance(part, list) else [part] for part in outline]
+        where = f"{place}, segmentation"
+        return box_around([number(value, where) for part in parts for value in part], where)
+    return bbox_corners(bbox, place)
+
+
 def bbox_corners(bbox: object, place: str) -> tuple[float, float, float, float]:
     if not isinstance(bbox, list) or len(bbox) != 4:
-        raise UserError(f"{place}: bbox must be [x, y, width, height], found {bbox!r}. Correct it.")
+        found = "nothing" if bbox is None else brief(bbox)
+        raise UserError(f"{place}: bbox must be [x, y, width, height], found {found}. Correct it.")
     x, y, width, height = (number(value, f"{place}, bbox") for value in bbox)
     return x, y, x + width, y + height
 

@@ -1,9 +1,14 @@
 """Labels as a reader found them, before any check against the images."""
 
+import cmath
+import itertools
 import math
+import reprlib
 import unicodedata
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Literal
 
 from fusedet.errors import UserError
 
@@ -32,6 +37,10 @@ class RawImage:
     relative: bool = False
     """Whether the corners are fractions of the image."""
     image_id: int | str | None = None
+    form: Literal["corners", "corner and size", "centre and size"] = "corners"
+    """What the numbers in its label file were taken for."""
+    written: str = ""
+    """The image's path as its label file gives it."""
 
 
 @dataclass
@@ -43,23 +52,59 @@ class RawData:
     """A message for each label without an image."""
     category_ids: dict[str, dict[str, int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    labels_whole_images: bool = False
+
+
+def brief(value: object) -> str:
+    """For a message. Through YAML's aliases, a few lines can stand for billions of values."""
+    shortener = reprlib.Repr()
+    shortener.maxlevel = 2
+    return shortener.repr(value)
 
 
 def number(value: object, place: str) -> float:
     """A finite number, which may be written as text and with a decimal comma."""
     try:
         result = float(value.replace(",", ".") if isinstance(value, str) else value)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         result = math.nan
     if not math.isfinite(result):
-        found = "nothing" if value is None else repr(value)
+        found = "nothing" if value is None else brief(value)
         raise UserError(f"{place}: expected a number, found {found}. Correct it.")
     return result
 
 
+def box_around(points: Sequence[float], place: str) -> Corners:
+    """Of a polygon given as x, y, x, y, ..."""
+    if len(points) < 6 or len(points) % 2:
+        raise UserError(f"{place}: a polygon needs three or more points of x and y. Correct it.")
+    xs, ys = points[::2], points[1::2]
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def overlap_notes(places: Mapping[str, Set[Any]]) -> list[str]:
+    """For lists of the splits' images, of which an earlier one takes what two of them name."""
+    return [
+        f"{len(both)} images, such as {min(both)}, are listed for both {first} and {second}, "
+        f"and serve only as {first}."
+        for first, second in itertools.combinations(places, 2)
+        if (both := places[first] & places[second])
+    ]
+
+
+def turned(corners: Corners, degrees: float, pivot: tuple[float, float]) -> Corners:
+    """The upright box around one that is turned clockwise."""
+    if degrees == 0:
+        return corners
+    turn, centre = cmath.rect(1, math.radians(degrees)), complex(*pivot)
+    points = [centre + (complex(x, y) - centre) * turn for x in corners[::2] for y in corners[1::2]]
+    return box_around([part for point in points for part in (point.real, point.imag)], "")
+
+
 def class_name(value: object, place: str) -> str:
     name = unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
-    if not name or any(unicodedata.category(letter) == "Cc" for letter in name):
+    name = name.replace("\N{NO-BREAK SPACE}", " ")  # Two names that look alike are one class.
+    if not name or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
         raise UserError(f"{place}: expected a class's name, found {name!r}. Correct it.")
     return name
 

@@ -3,9 +3,14 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from defusedxml import DefusedXmlException, ElementTree
-
-from fusedet.data.files import IMAGE_SUFFIXES, FileIndex, read_text, split_named, written_path
+from fusedet.data.files import (
+    IMAGE_SUFFIXES,
+    FileIndex,
+    folded,
+    read_text,
+    split_named,
+    written_path,
+)
 from fusedet.data.formats.raw import (
     RawBox,
     RawData,
@@ -14,21 +19,26 @@ from fusedet.data.formats.raw import (
     flag,
     labelled_size,
     number,
+    overlap_notes,
 )
-from fusedet.errors import UserError
+from fusedet.data.formats.xml_files import line_of, parse
+
+_PRECEDENCE = ("val", "test", "train")
 
 
 def read(files: FileIndex) -> RawData | None:
     data = RawData("Pascal VOC")
-    listed = _listed_splits(files)
+    listed = _listed_splits(files, data.notes)
     unlisted = 0
     for path in files.with_suffix(".xml"):
         root = parse(path)
         if root.tag != "annotation":
             continue
         split = files.split_of(path)
-        if (splits := listed.get(path.parent.parent)) is not None:
-            split = splits.get(path.stem)
+        if folder := next((parent for parent in path.parents if parent in listed), None):
+            # CVAT keeps the images' subfolders, below Annotations and in the lists.
+            within = Path(*path.relative_to(folder).parts[1:-1], path.stem).as_posix()
+            split = listed[folder].get(folded(within)) or listed[folder].get(folded(path.stem))
             if split is None:
                 unlisted += 1
                 continue
@@ -47,36 +57,26 @@ def read(files: FileIndex) -> RawData | None:
     return data
 
 
-def parse(path: Path) -> Element:
-    try:
-        return ElementTree.fromstring(read_text(path).lstrip())
-    except ElementTree.ParseError as error:
-        raise UserError(
-            f"{path}: not valid XML ({error}). Correct the file or export it again."
-        ) from error
-    except DefusedXmlException as error:
-        raise UserError(f"{path} declares XML entities. Write their text out.") from error
-
-
 def annotated_image(root: Element, path: Path, image: Path, split: str | None) -> RawImage:
     boxes = []
     for count, element in enumerate(root.findall("object"), start=1):
-        place = f"{path}, object {count}"
+        within = f"{line_of(element)}, object {count}"
+        place = f"{path}, {within}"
         name = class_name(element.findtext("name"), f"{place}, <name>")
         x0, y0, x1, y1 = (
             number(element.findtext(f"bndbox/{tag}"), f"{place}, <{tag}>")
             for tag in ("xmin", "ymin", "xmax", "ymax")
         )
         difficult = flag(element.findtext("difficult"), f"{place}, <difficult>")
-        boxes.append(RawBox(f"object {count}", name, (x0, y0, x1, y1), difficult=difficult))
+        boxes.append(RawBox(within, name, (x0, y0, x1, y1), difficult=difficult))
     size = labelled_size(root.findtext("size/height"), root.findtext("size/width"), str(path))
     return RawImage(image, path, split, boxes, size)
 
 
 def read_list(path: Path) -> list[str]:
-    """The image stems in a file of ImageSets."""
+    """The images in a file of ImageSets, without their suffixes."""
     names = [written_path(line) for line in read_text(path).splitlines() if line.strip()]
-    return [name.stem if name.suffix.lower() in IMAGE_SUFFIXES else name.name for name in names]
+    return [str(n.with_suffix("") if n.suffix.lower() in IMAGE_SUFFIXES else n) for n in names]
 
 
 def _listed_folder(listing: Path) -> Path | None:
@@ -84,8 +84,8 @@ def _listed_folder(listing: Path) -> Path | None:
     return sets.parent if sets.name == "ImageSets" else None
 
 
-def _listed_splits(files: FileIndex) -> dict[Path, dict[str, str]]:
-    """For each folder with an ImageSets/Main, the split of every stem that is listed there."""
+def _listed_splits(files: FileIndex, notes: list[str]) -> dict[Path, dict[str, str]]:
+    """For each folder with an ImageSets/Main, the split of every image that is listed there."""
     lists: dict[Path, dict[str, Path]] = {}
     for path in files.with_suffix(".txt"):
         # Names such as car_train.txt are VOC's lists for classification.
@@ -95,15 +95,13 @@ def _listed_splits(files: FileIndex) -> dict[Path, dict[str, str]]:
                 lists.setdefault(folder, {})[name] = path
     listed: dict[Path, dict[str, str]] = {}
     for folder, paths in lists.items():
-        training = paths.get("train") or paths.get("trainval")
-        if training is None:
-            listed[folder] = {path.stem: "train" for path in files.with_suffix(".xml")}
-        # Later lists win, so that nothing held out is trained on.
-        for split, source in (
-            ("train", training),
-            ("test", paths.get("test")),
-            ("val", paths.get("val")),
-        ):
-            if source is not None:
-                listed.setdefault(folder, {}).update(dict.fromkeys(read_list(source), split))
+        names = {split: set(map(folded, read_list(path))) for split, path in paths.items()}
+        # Earlier lists win, so that nothing held out is trained on.
+        notes += overlap_notes({split: names.get(split, set()) for split in _PRECEDENCE})
+        if "train" not in names:
+            everything = {folded(path.stem) for path in files.with_suffix(".xml")}
+            names["train"] = names.get("trainval", everything)
+        entries = [(name, split) for split in _PRECEDENCE[::-1] for name in names.get(split, ())]
+        # A list's folders may be dead ones, so the bare name counts too.
+        listed[folder] = {name.rpartition("/")[2]: split for name, split in entries} | dict(entries)
     return listed

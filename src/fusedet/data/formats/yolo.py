@@ -1,19 +1,33 @@
 """YOLO: a text file for each image, with a class and a relative box on each line."""
 
+import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from fusedet.data.files import FileIndex, read_text, shared_tail, split_named, written_path
-from fusedet.data.formats.raw import Corners, RawBox, RawData, RawImage, class_name, number
+from fusedet.data.formats.raw import (
+    Corners,
+    RawBox,
+    RawData,
+    RawImage,
+    box_around,
+    brief,
+    class_name,
+    number,
+    overlap_notes,
+)
+from fusedet.data.limits import check_box_count
+from fusedet.data.records import SPLITS
 from fusedet.errors import UserError
 
 _NAME_LISTS = ("classes.txt", "labels.txt")
 # A coordinate this far outside the image is no rounding error.
 _MAX_COORDINATE = 2
+_LABEL_LINE = re.compile(r"\s*\d[\d.,]*([ \t]+[-\d.,eE+]+){4}")
 
 
 def read(files: FileIndex) -> RawData | None:
@@ -25,18 +39,17 @@ def read(files: FileIndex) -> RawData | None:
         elif path.name not in _NAME_LISTS:
             orphans.append(path)
     labels = {image: _own_label(image, paths) for image, paths in candidates.items()}
-    if not labels:
-        return None
     data = RawData("YOLO")
-    label_folders = {path.parent for path in labels.values()} - {files.root}
-    data.missing_images = [
-        f"{p}: no image of this name" for p in orphans if p.parent in label_folders
-    ]
+    data.missing_images = [f"{p}: no image of this name" for p in orphans if _holds_labels(p)]
+    if not labels:
+        return data if data.missing_images else None
 
-    names_file, description = _find_description(files)
+    names_file, description = _find_description(files, labels.values(), data.notes)
     names = None if names_file is None else _names(names_file, description["names"])
     poses = "kpt_shape" in description
-    declared = _declared_splits(files, names_file, description)
+    declared = (
+        {} if files.is_one_split else _declared_splits(files, names_file, description, data.notes)
+    )
     # By YOLO's convention an image without a label file shows only background. But a split
     # without any label file is just unlabelled.
     image_folders = {image.parent for image in labels}
@@ -47,9 +60,9 @@ def read(files: FileIndex) -> RawData | None:
         split = declared.get(image) or files.split_of(image)
         label = labels.get(image)
         boxes = [] if label is None else _read_boxes(label, names, names_file, poses)
-        data.images.append(RawImage(image, label or image, split, boxes, relative=True))
-    if unlabelled := len(data.images) - len(labels):
-        data.notes.append(f"{unlabelled} images have no label file, and count as background.")
+        data.images.append(
+            RawImage(image, label or image, split, boxes, relative=True, form="centre and size")
+        )
     if names is None:
         used = {int(box.name) for image in data.images for box in image.boxes}
         names = {index: str(index) for index in sorted(used)}
@@ -57,6 +70,24 @@ def read(files: FileIndex) -> RawData | None:
     data.classes = list(dict.fromkeys(names.values()))
     data.category_ids["all"] = {name: index for index, name in names.items()}
     return data
+
+
+def class_lists(folder: Path) -> list[Path]:
+    """The files directly in a folder that may name the classes."""
+    files = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return [
+        p
+        for p in files
+        if p.suffix in (".yaml", ".yml", ".names", ".labels") or p.name in _NAME_LISTS
+    ]
+
+
+def _holds_labels(path: Path) -> bool:
+    """Tells labels without an image from the lists and notes that lie among them."""
+    try:
+        return bool(_LABEL_LINE.match(read_text(path)))
+    except UserError:
+        return False
 
 
 def _own_label(image: Path, labels: list[Path]) -> Path:
@@ -68,49 +99,80 @@ def _own_label(image: Path, labels: list[Path]) -> Path:
     return usual[0]
 
 
-def _find_description(files: FileIndex) -> tuple[Path | None, dict[str, Any]]:
+def _load_yaml(path: Path) -> Any:
+    try:
+        # Every value stays text, so that a class called "no" is not read as False.
+        return yaml.load(read_text(path).expandtabs(), Loader=yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(str(error).replace('in "<unicode string>", ', "").split())
+        raise UserError(f"{path}: not valid YAML ({cause}). Correct it.") from error
+
+
+def _find_description(
+    files: FileIndex, labels: Collection[Path], notes: list[str]
+) -> tuple[Path | None, dict[str, Any]]:
     """The file that names the classes, and its content in the form of a data.yaml."""
 
     def by_depth(paths: list[Path]) -> list[Path]:
         return sorted(paths, key=lambda path: (len(path.parts), path.stem != "data"))
 
-    for path in by_depth(files.with_suffix(".yaml", ".yml")):
-        try:
-            # Every value stays text, so that a class called "no" is not read as False.
-            content = yaml.load(read_text(path), Loader=yaml.BaseLoader)
-        except yaml.YAMLError as error:
-            cause = " ".join(str(error).replace('in "<unicode string>", ', "").split())
-            raise UserError(f"{path}: not valid YAML ({cause}). Correct it.") from error
+    above_labels = {
+        parent for folder in {p.parent for p in labels} for parent in (folder, *folder.parents)
+    }
+    described: dict[Path, dict[str, Any]] = {}
+    for path in sorted(
+        by_depth(files.with_suffix(".yaml", ".yml")), key=lambda p: p.parent not in above_labels
+    ):
+        # A data.yaml outranks its neighbours, and any file above the labels those that lie aside.
+        outranked = path.with_name("data.yaml") in described
+        if outranked or (described and path.parent not in above_labels):
+            continue
+        content = _load_yaml(path)
         if isinstance(content, dict) and "names" in content:
-            return path, content
+            described[path] = content
     lists = [path for path in files.with_suffix(".txt") if path.name in _NAME_LISTS]
     named = {
         path: [line.strip() for line in read_text(path).splitlines() if line.strip()]
         for path in by_depth(lists + files.with_suffix(".names", ".labels"))
     }
+    if described:
+        numbering = {path: _names(path, content["names"]) for path, content in described.items()}
+        chosen = _longest_numbering(numbering)
+        # A data.yaml is often typed by hand, while the labels follow their tool's own list.
+        notes += [
+            f"{path} has the classes of {chosen} in another order. The latter's is used."
+            for path, names in named.items()
+            if names != (own := list(numbering[chosen].values())) and set(names) == set(own)
+        ]
+        return chosen, described[chosen]
     if not named:
         return None, {}
-    longest = max(named, key=lambda path: len(named[path]))
-    for path, names in named.items():
-        if names != named[longest][: len(names)]:
+    chosen = _longest_numbering({path: dict(enumerate(names)) for path, names in named.items()})
+    return chosen, {"names": named[chosen]}
+
+
+def _longest_numbering(numberings: Mapping[Path, Mapping[int, str]]) -> Path:
+    longest = max(numberings, key=lambda path: len(numberings[path]))
+    for path, names in numberings.items():
+        if not names.items() <= numberings[longest].items():
             raise UserError(
                 f"{path} and {longest} number the classes differently. "
                 "Renumber the labels to one list, and keep only that."
             )
-    return longest, {"names": named[longest]}
+    return longest
 
 
 def _names(path: Path, names: object) -> dict[int, str]:
     if isinstance(names, list):
         names = dict(enumerate(names))
     if not (isinstance(names, dict) and names and all(isinstance(n, str) for n in names.values())):
-        raise UserError(f"{path}: names must list the classes, found {names!r}. Correct it.")
+        raise UserError(f"{path}: names must list the classes, found {brief(names)}. Correct it.")
     place = f"{path}, names"
     return dict(sorted((int(number(k, place)), class_name(v, place)) for k, v in names.items()))
 
 
 def _declared_splits(
-    files: FileIndex, source: Path | None, description: Mapping[str, Any]
+    files: FileIndex, source: Path | None, description: Mapping[str, Any], notes: list[str]
 ) -> dict[Path, str]:
     """The split of each image that data.yaml, or a list such as Darknet's train.txt, places."""
     lists = [path for path in files.with_suffix(".txt") if path.stem.isalpha()]
@@ -127,27 +189,35 @@ def _declared_splits(
                 fits = {path: shared_tail(path, written_path(written)) for path in candidates}
                 longest = max(fits.values(), default=0)
                 best = [path for path, fit in fits.items() if fit == longest > 0]
-                if len(best) == 1:
+                # Of an absent `valid/images`, the end alone would fit `test/images`.
+                said = split_named(*written_path(written).parts[:-3:-1])
+                if len(best) == 1 and (
+                    said is None
+                    or files.split_of(best[0] / "image") in (said, None)
+                    or best[0].is_file()
+                ):
                     places.append((split, best[0]))
-    splits: dict[Path, str] = {}
-    # A place that is given for two splits serves the first of train, val and test.
-    for split, place in sorted(places, key=lambda entry: ("test", "val", "train").index(entry[0])):
+    members: dict[str, set[Path]] = {split: set() for split in SPLITS}
+    for split, place in dict.fromkeys(places):
         if place.is_dir():
             images: list[Path | None] = [image for image in files.images if place in image.parents]
         else:
             lines = filter(str.strip, read_text(place).splitlines())
             images = [files.find_image(line, source or place, split) for line in lines]
-        splits.update({image: split for image in images if image})
-    return splits
+        members[split].update(filter(None, images))
+    # An image that is given for two splits serves the first of train, val and test.
+    notes += overlap_notes(members)
+    return {image: split for split in reversed(SPLITS) for image in members[split]}
 
 
 def _read_boxes(
     path: Path, names: Mapping[int, str] | None, source: Path | None, poses: bool
 ) -> list[RawBox]:
-    boxes = []
+    boxes: list[RawBox] = []
     for count, line in enumerate(read_text(path).splitlines(), start=1):
         if not (words := line.partition("#")[0].split()):
             continue
+        check_box_count(path, "its image", len(boxes) + 1)
         place = f"{path}, line {count}"
         index, *values = (number(word, place) for word in words)
         if index < 0 or index != int(index):
@@ -178,7 +248,6 @@ def _corners(values: list[float], place: str) -> Corners:
             "Divide them by the image's width and height."
         )
     if len(values) > 4:
-        xs, ys = values[::2], values[1::2]
-        return min(xs), min(ys), max(xs), max(ys)
+        return box_around(values, place)
     x, y, width, height = values
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2

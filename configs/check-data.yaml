@@ -1,0 +1,11 @@
+# The groups are training's, so that its command line can be checked as it is.
+defaults:
+  - _self_
+  - hydra_settings
+  - model: ssd_resnet
+  - optim: adamw
+  - trainer: default
+  - data: shapes
+  - experiment: null
+
+run_dir: null # a new or empty folder; null makes a dated one under runs/

@@ -1,0 +1,41 @@
+"""How large an input may be. Each limit is far above what labelling tools export."""
+
+from pathlib import Path
+
+from fusedet.errors import UserError
+
+MAX_PIXELS = 2**28
+MAX_BOXES_PER_IMAGE = 20_000
+# One JSON file holds a whole split: COCO's is 0.45 GB.
+MAX_JSON_BYTES = 2 * 10**9
+MAX_TEXT_BYTES = 250 * 10**6
+
+
+class LimitError(UserError):
+    """Unlike a damaged image, an input beyond a limit is never just skipped."""
+
+
+def too_many_pixels(path: Path) -> LimitError:
+    return LimitError(
+        f"{path} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
+    )
+
+
+def check_box_count(label_file: Path, image: Path | str, count: int) -> None:
+    if count > MAX_BOXES_PER_IMAGE:
+        raise LimitError(
+            f"{label_file} gives {image} more than {MAX_BOXES_PER_IMAGE:,} boxes. "
+            "Cut the image into tiles."
+        )
+
+
+def check_file_size(path: Path) -> None:
+    size, limit = (
+        path.stat().st_size,
+        MAX_JSON_BYTES if path.suffix.lower() == ".json" else MAX_TEXT_BYTES,
+    )
+    if size > limit:
+        raise LimitError(
+            f"{path} has {size / 1e6:,.0f} MB, and the limit for such a label file is "
+            f"{limit / 1e6:,.0f}. Split it, or move it out of the data's folder."
+        )

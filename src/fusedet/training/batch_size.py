@@ -1,0 +1,91 @@
+"""data.batch_size=auto"""
+
+import copy
+import gc
+import logging
+import os
+from collections.abc import Callable
+
+import lightning
+import torch
+
+from fusedet.data.batches import collate
+from fusedet.data.transfer import to_device
+from fusedet.errors import UserError
+from fusedet.training import optim
+from fusedet.training.datasets import Loaders
+from fusedet.training.faults import is_out_of_memory
+from fusedet.training.run_folder import is_follower
+from fusedet.training.task import Task
+
+log = logging.getLogger(__name__)
+
+WITHOUT_GPU = 8
+_LARGEST = 256
+_FEWEST_STEPS_PER_EPOCH = 8
+# A captured step keeps its memory while another size of batch warms up beside it.
+_USABLE_SHARE = 0.4
+# By this the first rank tells those that it starts.
+_VARIABLE = "FUSEDET_BATCH_SIZE"
+
+
+def choose(trainer: lightning.Trainer, task: Task, loaders: Loaders) -> int:
+    device = trainer.strategy.root_device
+    if device.type != "cuda":
+        log.info("Batch size: %d, since there is no GPU to fill.", WITHOUT_GPU)
+        return WITHOUT_GPU
+    if is_follower() and _VARIABLE in os.environ:
+        return int(os.environ[_VARIABLE])
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    if trainer.world_size > 1 and (
+        trainer.num_nodes > 1 or (environment and environment.creates_processes_externally)
+    ):
+        raise UserError(
+            "data.batch_size=auto cannot make separately started processes agree. Run it once "
+            "with trainer.devices=1 trainer.max_steps=1, and give the size that it prints."
+        )
+    free, _ = torch.cuda.mem_get_info(device)
+    most = min(
+        _LARGEST, len(loaders.train_samples) // trainer.world_size // _FEWEST_STEPS_PER_EPOCH
+    )
+    size = largest_fitting(
+        lambda n: _peak_bytes(trainer, task, loaders, n), _USABLE_SHARE * free, most
+    )
+    os.environ[_VARIABLE] = str(size)
+    log.info("Batch size: %d, for %.1f GB of free GPU memory.", size, free / 1e9)
+    return size
+
+
+def largest_fitting(peak_bytes: Callable[[int], int], budget: float, most: int) -> int:
+    """The largest power of two up to `most` whose step stays within the budget, or else 1."""
+    size = 1
+    while 2 * size <= max(most, 2):
+        try:
+            if peak_bytes(2 * size) > budget:
+                break
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            break
+        size *= 2
+    gc.collect()
+    torch.cuda.empty_cache()
+    return size
+
+
+def _peak_bytes(trainer: lightning.Trainer, task: Task, loaders: Loaders, size: int) -> int:
+    """Of one step on a copy of the model, with the image that has the most boxes."""
+    assert task.optim_config is not None
+    device, samples = trainer.strategy.root_device, loaders.train_samples
+    records = task.data.splits["train"]
+    fullest = max(range(len(records)), key=lambda index: len(records[index].truth.labels))
+    batch = collate([samples[epoch, fullest] for epoch in range(size)])
+    # Autotuning would take what memory there is, and time for each size.
+    with torch.cuda.device(device), torch.backends.cudnn.flags(enabled=True, benchmark=False):
+        torch.cuda.reset_peak_memory_stats()
+        model, batch = copy.deepcopy(task.model).to(device), to_device(batch, device)
+        with trainer.precision_plugin.forward_context():
+            losses = task.compute_losses(model, task.images_of(batch), batch.targets)
+        torch.stack(list(losses.values())).sum().backward()
+        optim.make_optimizer(model, task.optim_config, fused=False).step()
+        return torch.cuda.max_memory_allocated()

@@ -1,0 +1,120 @@
+"""What `fusedet check-data` finds out and writes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fusedet.data import DetectionData, Record
+from fusedet.data.coco_export import to_coco
+from fusedet.data.images import decode_image
+from fusedet.models import Detector
+from fusedet.models.build import task_of
+from fusedet.training import pictures
+from fusedet.training.anchor_report import fitted_well, report_poor_fits, sample_boxes
+from fusedet.training.assembly import build_model, fit_anchors
+from fusedet.training.config import DataConfig, checked
+from fusedet.training.reading import load_data
+from fusedet.training.run_folder import (
+    RunLog,
+    choose_run_dir,
+    claim_run_dir,
+    replaced_atomically,
+    write_json,
+)
+
+_PICTURED, _PICTURE_SIDE = 16, 400
+_JUDGED_PER_CLASS = 500
+_PERCENTILES = (5, 50, 95)
+
+
+@dataclass
+class ClassReport:
+    counts: dict[str, int]
+    """Its labels in each split."""
+    sides: list[float] = field(default_factory=list)
+    """Small, median and large: the square root of a training box's area in the network's pixels."""
+    coverage: float | None = None
+    """The share of its training boxes that an anchor fits well."""
+
+
+def check_data(values: Mapping[str, Any]) -> tuple[Path, DetectionData, dict[str, ClassReport]]:
+    """`values` is a composed configs/check-data.yaml."""
+    config = checked(DataConfig, values["data"] | {"batch_size": 1}, "data")
+    choose_run_dir(values["run_dir"])
+    with RunLog() as run_log:
+        required = ("train",) if config.kind in ("folder", "shapes") else ("train", "val")
+        data = load_data(config, required, task_of(values["model"]), all_problems=True)
+        reports = _counted(data)
+        model = build_model(values["model"], data.classes, config.image_size)
+        if isinstance(model, Detector):
+            boxes = sample_boxes(data.splits["train"], config.framing)
+            fit_anchors(model, values["model"], boxes)
+            report_poor_fits(model, boxes, config.image_size)
+            _add_sizes(list(reports.values()), data.splits["train"], model, config)
+        run_dir = claim_run_dir(values["run_dir"])
+        run_log.write_to(run_dir)
+    root = Path(config.root or config.shapes.folder(not isinstance(model, Detector))).expanduser()
+    for split, records in data.splits.items():
+        write_json(
+            run_dir / f"{split}.coco.json", to_coco(data, split, root.absolute()), indent=None
+        )
+        shown = np.linspace(0, len(records) - 1, min(len(records), _PICTURED)).round().astype(int)
+        with replaced_atomically(run_dir / f"{split}.png") as file:
+            pictures.contact_sheet([_picture(records[i], data.classes) for i in shown]).save(
+                file, "PNG"
+            )
+    return run_dir, data, reports
+
+
+def _counted(data: DetectionData) -> dict[str, ClassReport]:
+    counts = {
+        split: np.bincount(
+            np.concatenate([r.truth.labels for r in records]), minlength=len(data.classes)
+        )
+        for split, records in data.splits.items()
+    }
+    return {
+        name: ClassReport({split: int(counts[split][label]) for split in counts})
+        for label, name in enumerate(data.classes)
+    }
+
+
+def _add_sizes(
+    reports: Sequence[ClassReport], records: Sequence[Record], model: Detector, config: DataConfig
+) -> None:
+    objects = [record.training_objects() for record in records]
+    labels = np.concatenate([own_labels for _, own_labels in objects])
+    boxes = np.concatenate(
+        [
+            config.framing.frame((record.height, record.width)).to_network(fractions)[0]
+            for record, (fractions, _) in zip(records, objects, strict=True)
+        ]
+    )
+    for label, report in enumerate(reports):
+        if len(own := boxes[labels == label]):
+            report.sides = np.percentile(
+                np.sqrt((own[:, 2:] - own[:, :2]).prod(axis=1)), _PERCENTILES
+            ).tolist()
+            judged = torch.from_numpy(own[:: 1 + len(own) // _JUDGED_PER_CLASS]).float()
+            report.coverage = float(fitted_well(model, judged, config.image_size).float().mean())
+
+
+def _picture(record: Record, classes: Sequence[str]) -> Image.Image:
+    """The whole image with all its boxes, on a square of one size."""
+    zoom = _PICTURE_SIDE / max(record.height, record.width)
+    height, width = (max(1, round(zoom * side)) for side in (record.height, record.width))
+    square = Image.new("RGB", (_PICTURE_SIDE, _PICTURE_SIDE), "white")
+    square.paste(
+        Image.fromarray(decode_image(record.path, (height, width))).resize((width, height))
+    )
+    boxes, labels = (
+        torch.from_numpy(record.truth.boxes * zoom),
+        torch.from_numpy(record.truth.labels),
+    )
+    drawn = pictures.with_boxes(torch.from_numpy(np.array(square)), boxes, labels, classes)
+    return pictures.titled(drawn, record.path.name)

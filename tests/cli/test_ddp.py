@@ -1,0 +1,137 @@
+import json
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fusedet.training.checkpoints import read_checkpoint
+from tests.cli.conftest import fusedet, metrics_of
+from tests.configs import FEW_SHAPES, TINY
+from tests.programs import REPOSITORY, run
+
+# Seven images leave one rank with a copy of another's.
+TRAIN = (
+    REPOSITORY / "train.py",
+    *TINY,
+    *FEW_SHAPES,
+    "data.shapes.val=7",
+    "data.batch_size=2",
+    "trainer=ddp",
+)
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def by_lightning(folder, *overrides, **options):
+    return run(sys.executable, *TRAIN, "trainer.devices=2", *overrides, cwd=folder, **options)
+
+
+def by_torchrun(folder, *overrides):
+    place = ("--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    return run(
+        sys.executable, "-m", "torch.distributed.run", *place, *TRAIN, *overrides, cwd=folder
+    )
+
+
+def as_slurm_would(folder, *overrides):
+    """Two nodes with one task each."""
+    job = {"SLURM_NTASKS": 2, "SLURM_NNODES": 2, "SLURM_NTASKS_PER_NODE": 1, "SLURM_LOCALID": 0}
+    job |= {
+        "SLURM_JOB_ID": 7,
+        "SLURM_JOB_NAME": "fusedet",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": free_port(),
+    }
+
+    def task(rank):
+        return run(
+            sys.executable,
+            *TRAIN,
+            *overrides,
+            cwd=folder,
+            SLURM_PROCID=rank,
+            SLURM_NODEID=rank,
+            **job,
+        )
+
+    with ThreadPoolExecutor() as pool:
+        return next(iter(list(pool.map(task, (0, 1)))))
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        by_lightning,
+        *(pytest.param(other, marks=pytest.mark.slow) for other in (by_torchrun, as_slurm_would)),
+    ],
+)
+def test_two_processes_share_one_run_and_count_each_image_once(tmp_path, launch):
+    assert "on 2 x cpu" in launch(tmp_path, "trainer.sync_batchnorm=true", "optim.ema=0.9").stdout
+    (run_dir,) = (tmp_path / "runs").iterdir()
+    fusedet("eval", f"ckpt={run_dir}", "trainer.accelerator=cpu", "run_dir=alone")
+    together, alone = metrics_of(run_dir), metrics_of(tmp_path / "alone")
+    assert together["map"] == pytest.approx(alone["map"], abs=1e-6)
+    assert together["map"] > 0
+    assert [row["objects"] for row in together["per_class"].values()] == [
+        row["objects"] for row in alone["per_class"].values()
+    ]
+
+
+ONE_BLIND_RANK = """
+import os, sys
+from fusedet import cli
+from fusedet.detection import Postprocess
+
+if os.environ.get("LOCAL_RANK") == "1":
+    suppress = Postprocess._suppress
+    Postprocess._suppress = lambda self, boxes, scores, at: suppress(self, boxes, 0 * scores, at)
+cli.main(sys.argv[1:])
+"""
+
+
+def test_a_rank_without_detections_beside_one_with_some(tmp_path, trained):
+    (tmp_path / "blind.py").write_text(ONE_BLIND_RANK)
+    scoring = ("eval", f"ckpt={trained}", "trainer.accelerator=cpu")
+    run(sys.executable, "blind.py", *scoring, "trainer.devices=2", "run_dir=two", cwd=tmp_path)
+    fusedet(*scoring, "run_dir=one")
+    one, two = (json.loads((tmp_path / n / "predictions.json").read_text()) for n in ("one", "two"))
+    first_ranks = sorted({entry["image_id"] for entry in one})[::2]
+    assert sorted({entry["image_id"] for entry in two}) == first_ranks
+    assert 0 < metrics_of(tmp_path / "two")["map"] < metrics_of(tmp_path / "one")["map"]
+
+
+@pytest.mark.slow
+def test_ranks_without_detections_and_resuming(tmp_path):
+    by_lightning(tmp_path, "model.postprocess.score_threshold=1", "run_dir=run")
+    assert metrics_of(tmp_path / "run")["map"] == 0
+    run(sys.executable, TRAIN[0], "resume=run", "trainer.max_epochs=2", cwd=tmp_path)
+    assert read_checkpoint(tmp_path / "run" / "checkpoints" / "last.ckpt").finished_epochs == 2
+
+
+@pytest.mark.slow
+def test_a_diverging_rank_stops_them_all(tmp_path):
+    result = by_lightning(
+        tmp_path, "optim=sgd", "optim.lr=1e30", "trainer.gradient_clip_val=null", check=False
+    )
+    assert result.returncode != 0
+    assert "Lower optim.lr" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_started_processes_that_the_trainer_would_not_use_are_refused(monkeypatch, capsys):
+    for name, value in {
+        "TORCHELASTIC_RUN_ID": "x",
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+    }.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit):
+        fusedet("train", *TINY, *FEW_SHAPES)
+    assert "2 processes were started, but" in capsys.readouterr().err
