@@ -1,15 +1,12 @@
 """Batch norm with what follows it."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from fusedet import ops
 from fusedet.nn import norm_state
 from fusedet.ops.norm import check_activation, check_settings
-from fusedet.ops.tensors import check_input, values_per_channel
+from fusedet.ops.tensors import check_input
 
 
 class BatchNormAct2d(nn.BatchNorm2d):
@@ -33,7 +30,8 @@ class BatchNormAct2d(nn.BatchNorm2d):
         self.act = act
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return _call(ops.batch_norm_act, self, x, act=self.act, residual=residual)
+        check_input("x", x, ranks=(4,))
+        return norm_state.call(ops.batch_norm_act, self, x, act=self.act, residual=residual)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, act={self.act}"
@@ -43,17 +41,5 @@ class BatchNormReluPool2d(nn.BatchNorm2d):
     """`nn.BatchNorm2d`, then ReLU and a 3x3 max-pool with stride 2: the end of ResNet's stem."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return _call(ops.batch_norm_relu_pool, self, x)
-
-
-def _call(
-    operator: Callable[..., Tensor], norm: nn.BatchNorm2d, x: Tensor, **others: Any
-) -> Tensor:
-    check_input("x", x, ranks=(4,))
-    vectors = norm_state.vectors_of(norm, x.dtype)
-    training = norm.training or vectors.running_mean is None
-    others["synchronized"] = norm_state.is_synchronized(norm)
-    y = operator(x, *vectors, training, norm_state.momentum_of(norm), norm.eps, **others)
-    if norm.training:
-        norm_state.record_batch(norm, vectors, values_per_channel(x.shape))
-    return y
+        check_input("x", x, ranks=(4,))
+        return norm_state.call(ops.batch_norm_relu_pool, self, x)

@@ -1,12 +1,13 @@
 """Handing an `nn.BatchNorm2d`'s state to an operator, and keeping its books afterwards."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from fusedet.ops import ranks
-from fusedet.ops.tensors import math_dtype
+from fusedet.ops.tensors import math_dtype, values_per_channel
 
 
 class NormVectors(NamedTuple):
@@ -14,6 +15,17 @@ class NormVectors(NamedTuple):
     running_var: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
+
+
+def call(operator: Callable[..., Tensor], norm: nn.BatchNorm2d, x: Tensor, **others: Any) -> Tensor:
+    """An operator with `batch_norm_act`'s first arguments, in the norm's mode."""
+    vectors = vectors_of(norm, x.dtype)
+    training = norm.training or vectors.running_mean is None
+    others["synchronized"] = is_synchronized(norm)
+    y = operator(x, *vectors, training, momentum_of(norm), norm.eps, **others)
+    if norm.training:
+        record_batch(norm, vectors, values_per_channel(x.shape))
+    return y
 
 
 def vectors_of(norm: nn.BatchNorm2d, dtype: torch.dtype) -> NormVectors:

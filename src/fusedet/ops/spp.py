@@ -40,7 +40,7 @@ def check_settings(pyramid_height: int, pooling_type: str) -> None:
         raise ValueError(f"pooling_type must be 'max' or 'avg', got {pooling_type!r}")
 
 
-class _Windows(NamedTuple):
+class Windows(NamedTuple):
     """`number` windows of `size` that cover a side with padding `before` and `after` it."""
 
     side: int
@@ -54,14 +54,14 @@ class _Windows(NamedTuple):
         return edges.clamp(0, self.side).diff()
 
 
-def _windows(side: int, number: int) -> _Windows:
+def windows(side: int, number: int) -> Windows:
     size = (side + number - 1) // number
     spare = size * number - side
-    return _Windows(side, number, size, (spare + 1) // 2, spare // 2)
+    return Windows(side, number, size, (spare + 1) // 2, spare // 2)
 
 
 def _reference_level(x: Tensor, bins: int, maximum: bool) -> Tensor:
-    rows, columns = _windows(x.shape[2], bins), _windows(x.shape[3], bins)
+    rows, columns = windows(x.shape[2], bins), windows(x.shape[3], bins)
     size, padding = (rows.size, columns.size), (rows.before, columns.before)
     if 2 * rows.before <= rows.size and 2 * columns.before <= columns.size:
         if maximum:

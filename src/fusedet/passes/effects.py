@@ -1,0 +1,107 @@
+"""Which values may share memory, and which nodes may write to it."""
+
+import operator
+from collections.abc import Hashable, Iterable
+
+import torch
+from torch import fx, nn
+
+from fusedet.passes import calls
+from fusedet.passes.spellings import name_of, op_of, why_untouchable
+from fusedet.passes.tracing import augmented, is_layer
+
+# They give a new tensor of their input's layout, with the same values in any layout.
+_BLIND_KINDS = ("conv2d", "batch_norm", "relu", "relu6", "hardtanh", "add")
+_BLIND_LAYERS = (nn.SiLU, nn.GELU, nn.Hardswish, nn.Hardsigmoid, nn.Sigmoid, nn.LeakyReLU, nn.Tanh)
+_BLIND_NAMES = (
+    "mul", "sub", "truediv", "silu", "gelu", "hardswish", "hardsigmoid", "sigmoid", "leaky_relu",
+    "tanh",
+)  # fmt: skip
+_ARGUMENTS = "the arguments, which may be one tensor"
+
+
+def is_elementwise_or_pool(node: fx.Node, root: nn.Module) -> bool:
+    """Whether its result is a new tensor, or its first input, and its values ignore the layout."""
+    op = op_of(node, root)
+    if op.kind:
+        pools = op.kind.endswith("pool") and not op.args.get("return_indices")
+        return pools or op.kind in _BLIND_KINDS
+    if node.op == "call_module":
+        module = root.get_submodule(str(node.target))
+        return type(module) in _BLIND_LAYERS and not why_untouchable(module)
+    return _is_torchs(node) and name_of(node) in _BLIND_NAMES and "out" not in node.kwargs
+
+
+def is_question(node: fx.Node) -> bool:
+    """Whether it only asks for a tensor's shape or kind."""
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    return node.op == "call_method" and node.target in ("size", "dim")
+
+
+def overwritten(node: fx.Node, root: nn.Module) -> list[fx.Node]:
+    """The inputs that it may write to."""
+    inputs = node.all_input_nodes
+    if (op := op_of(node, root)).kind:
+        return _nodes([op.x]) if op.in_place else []
+    if node.target is augmented:
+        return _nodes([node.args[1]])
+    if node.op == "call_module":
+        module = root.get_submodule(str(node.target))
+        trusted = is_layer(module) and not why_untouchable(module) and not module._modules
+        return [] if trusted and not getattr(module, "inplace", False) else inputs
+    if node.op not in ("call_function", "call_method") or node.target in calls.ALL:
+        return []
+    if not _is_torchs(node) or "out" in node.kwargs:
+        return inputs
+    named = name_of(node).endswith("_") and getattr(operator, name_of(node), None) is None
+    return inputs[:1] if named or node.kwargs.get("inplace", False) is not False else []
+
+
+def is_fresh(node: fx.Node, root: nn.Module) -> bool:
+    """Whether its result shares no memory with its inputs."""
+    if node.target in calls.ALL or is_question(node):
+        return True
+    makes = is_elementwise_or_pool(node, root) or op_of(node, root).kind in ("concat", "linear")
+    return makes and not overwritten(node, root)
+
+
+def memory_of(nodes: Iterable[fx.Node], root: nn.Module) -> set[Hashable]:
+    """Names for all the memory that these values may lie in."""
+    memory: set[Hashable] = set()
+    waiting = list(nodes)
+    while waiting:
+        node = waiting.pop()
+        if node in memory:
+            continue
+        memory.add(node)
+        if node.op == "placeholder":
+            memory.add(_ARGUMENTS)
+        elif node.op == "get_attr":
+            memory.add(node.target)
+        elif not is_fresh(node, root):
+            in_place = is_elementwise_or_pool(node, root)
+            waiting += overwritten(node, root) if in_place else node.all_input_nodes
+    return memory
+
+
+def state_of(node: fx.Node, root: nn.Module) -> set[Hashable]:
+    """Names for the running statistics that it may read or update."""
+    if node.op == "call_module":
+        module = root.get_submodule(str(node.target))
+        return {f"{node.target}.{name}" for name, _ in module.named_buffers()}
+    if (op := op_of(node, root)).kind == "batch_norm":
+        return memory_of(_nodes([op.args["running_mean"], op.args["running_var"]]), root)
+    return set(node.meta.get("state", ()))
+
+
+def _is_torchs(node: fx.Node) -> bool:
+    if node.op == "call_method":
+        return True
+    home = getattr(node.target, "__module__", None) or ""
+    operators = isinstance(node.target, torch._ops.OpOverloadPacket | torch._ops.OpOverload)
+    return not operators and home.partition(".")[0] in ("torch", "_operator", "builtins", "math")
+
+
+def _nodes(values: Iterable[object]) -> list[fx.Node]:
+    return [value for value in values if isinstance(value, fx.Node)]

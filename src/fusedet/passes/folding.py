@@ -1,0 +1,130 @@
+"""A convolution and the norm after it become one convolution with a bias."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from fusedet.passes.convolutions import why_unsupported
+from fusedet.passes.effects import is_question
+from fusedet.passes.rewrite import OTHER_READER, Rewrite
+
+_VECTORS = ("running_mean", "running_var", "weight", "bias")
+_GEOMETRY = ("stride", "padding", "dilation", "groups")
+
+
+class FoldedNorm(nn.Identity):
+    """Stands where a norm was. It keeps the norm's plain attributes, for code that reads them."""
+
+    def __init__(self, norm: nn.Module) -> None:
+        super().__init__()
+        vars(self).update({name: getattr(norm, name) for name in ("num_features", "eps")})
+        self.eval()
+
+
+def shared_tensors(model: nn.Module) -> set[int]:
+    """The addresses of those that the model holds in several places."""
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    counts = Counter(_address(tensor) for _, tensor in named)
+    return {address for address, count in counts.items() if count > 1}
+
+
+def store_folded_filters(rewrite: Rewrite, shared: set[int], keep_layers: bool) -> None:
+    """Changes the modules, so that every later trace finds the norms folded.
+
+    Two layers become a convolution with a bias and a `FoldedNorm`. Where the written forward still
+    needs the originals, the folded filter is stored beside them for `use_folded_filters`.
+    """
+    for node in rewrite.nodes("identity"):
+        node.replace_all_uses_with(rewrite.op(node).x)
+        rewrite.graph.erase_node(node)
+    for conv, norm in _pairs(rewrite):
+        filter_ = rewrite.filter_of(conv)
+        if filter_ is None or _address(filter_) in shared or _why_not(rewrite, conv, norm):
+            continue
+        conv_op, norm_op = rewrite.op(conv), rewrite.op(norm)
+        mean, var, gain, shift = (rewrite.value(norm_op.args[name]) for name in _VECTORS)
+        with torch.no_grad():
+            own_bias = rewrite.value(conv_op.args["bias"])
+            scale = (var.double() + norm_op.args["eps"]).rsqrt() * (1 if gain is None else gain)
+            bias = ((0 if own_bias is None else own_bias.double()) - mean.double()) * scale
+            bias = (bias if shift is None else bias + shift).to(filter_.dtype)
+            folded = torch.empty_like(filter_).copy_(filter_ * scale.view(-1, 1, 1, 1))
+        alone = _address(mean) not in shared and _uses(rewrite, str(norm.target)) == 1
+        if conv_op.module and norm_op.module and alone and not keep_layers:
+            conv_op.module.weight = nn.Parameter(folded, filter_.requires_grad)
+            conv_op.module.bias = nn.Parameter(bias, filter_.requires_grad)
+            rewrite.root.set_submodule(str(norm.target), FoldedNorm(norm_op.module))
+        else:
+            owner, name = _home_of_filter(rewrite, conv)
+            rewrite.root.get_submodule(owner).register_buffer(f"{name}_folded", folded)
+            rewrite.root.get_submodule(owner).register_buffer(f"{name}_folded_bias", bias)
+
+
+def use_folded_filters(rewrite: Rewrite) -> None:
+    for conv, norm in _pairs(rewrite):
+        if reason := _why_not(rewrite, conv, norm):
+            rewrite.note(norm, "folding", reason)
+            continue
+        owner, name = _home_of_filter(rewrite, conv)
+        if not hasattr(rewrite.root.get_submodule(owner), f"{name}_folded"):
+            rewrite.note(norm, "folding", "the filter is shared, or the norm was training")
+            continue
+        op, path = rewrite.op(conv), f"{owner}.{name}_folded"
+
+        def arguments(op: Any = op, path: str = path) -> tuple[Any, ...]:
+            stored = (rewrite.graph.create_node("get_attr", p) for p in (path, f"{path}_bias"))
+            return op.x, *stored, *(op.args[key] for key in _GEOMETRY)
+
+        norm.replace_all_uses_with(conv)
+        rewrite.graph.erase_node(norm)
+        rewrite.replace([conv], F.conv2d, arguments, "folded norm")
+
+
+def _pairs(rewrite: Rewrite) -> list[tuple[fx.Node, fx.Node]]:
+    pairs = [(rewrite.op(norm).x, norm) for norm in rewrite.nodes("batch_norm")]
+    return [(conv, norm) for conv, norm in pairs if rewrite.op(conv).kind == "conv2d"]
+
+
+def _why_not(rewrite: Rewrite, conv: fx.Node, norm: fx.Node) -> str | None:
+    conv_op, norm_op = rewrite.op(conv), rewrite.op(norm)
+    if norm_op.args["training"] is not False or norm_op.args["running_mean"] is None:
+        return "the norm uses the batch's statistics"
+    if any(reader is not norm and not is_question(reader) for reader in conv.users):
+        return OTHER_READER.replace("its", "the convolution's")
+    parts = [conv_op.args["weight"], conv_op.args["bias"], *list(norm_op.args.values())[1:]]
+    if any(isinstance(rewrite.value(part), fx.Node) for part in parts):
+        return "the forward computes its weights"
+    owner, name = _home_of_filter(rewrite, conv)
+    if _uses(rewrite, owner if conv_op.module else f"{owner}.{name}") > 1:
+        return "the filter is shared"
+    return None if conv_op.module and norm_op.module else why_unsupported(conv_op)
+
+
+def _home_of_filter(rewrite: Rewrite, conv: fx.Node) -> tuple[str, str]:
+    """The path of its module, and its name there."""
+    op = rewrite.op(conv)
+    if op.module is not None:
+        return str(conv.target), "weight"
+    owner, _, name = op.args["weight"].target.rpartition(".")
+    return owner, name
+
+
+def _uses(rewrite: Rewrite, path: str) -> int:
+    """How often the graph calls or reads what lies at `path`, within it, or around it."""
+    count = 0
+    for node in rewrite.graph.nodes:
+        if node.op in ("call_module", "get_attr"):
+            own, wanted = f"{node.target}.", f"{path}."
+            if own.startswith(wanted) or wanted.startswith(own):
+                count += 1 if node.op == "call_module" else len(node.users)
+    return count
+
+
+def _address(tensor: Tensor) -> int:
+    return id(tensor) if nn.parameter.is_lazy(tensor) else tensor.data_ptr() or id(tensor)

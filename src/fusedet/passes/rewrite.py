@@ -1,0 +1,107 @@
+"""A graph under rewriting, and the rules that every pass keeps."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from fusedet.passes import calls, effects
+from fusedet.passes.notes import Note, Report
+from fusedet.passes.spellings import Op, layer_kind, op_of, why_untouchable
+from fusedet.passes.tracing import ROOT, Holder, is_layer
+
+OTHER_READER = "its result has another reader"
+
+
+class Rewrite:
+    def __init__(self, module: nn.Module, graph: fx.Graph) -> None:
+        self.root, self.graph, self.report = Holder(module), graph, Report()
+
+    def op(self, node: Any) -> Op:
+        return op_of(node, self.root)
+
+    def nodes(self, *kinds: str) -> Iterator[fx.Node]:
+        """In the graph's order. Those that are replaced meanwhile are skipped."""
+        return (n for n in list(self.graph.nodes) if not n._erased and self.op(n).kind in kinds)
+
+    def value(self, argument: Any) -> Any:
+        """The attribute that a node fetches. Anything else stands for itself."""
+        if isinstance(argument, fx.Node) and argument.op == "get_attr":
+            return operator.attrgetter(str(argument.target))(self.root)
+        return argument
+
+    def only_reader(self, node: fx.Node, *kinds: str) -> fx.Node | None:
+        """The node of one of these kinds that takes `node`'s result, if nothing else does."""
+        readers = list(node.users)
+        return readers[0] if len(readers) == 1 and self.op(readers[0]).kind in kinds else None
+
+    def why_not_together(self, nodes: Sequence[fx.Node]) -> str | None:
+        """Why these nodes cannot all run where the last of them does."""
+        first, last = min(nodes), max(nodes)
+        state = set().union(*(effects.state_of(node, self.root) for node in nodes))
+        inputs = {source for node in nodes for source in node.all_input_nodes} - set(nodes)
+        memory = effects.memory_of(inputs, self.root) | state
+        between = first
+        while (between := between.next) is not last and first is not last:
+            if between in nodes:
+                continue
+            if effects.memory_of(effects.overwritten(between, self.root), self.root) & memory:
+                return "an input is overwritten meanwhile"
+            read = effects.memory_of(between.all_input_nodes, self.root)
+            if (effects.state_of(between, self.root) | read) & state:
+                return "its running statistics are used meanwhile"
+        return None
+
+    def replace(
+        self,
+        nodes: Sequence[fx.Node],
+        function: Callable[..., Any],
+        arguments: Callable[[], tuple[Any, ...]],
+        what: str | None = None,
+    ) -> None:
+        """One call takes the place of `nodes`. `arguments` may add the nodes that it needs."""
+        last = max(nodes)
+        state = set().union(*(effects.state_of(node, self.root) for node in nodes))
+        with self.graph.inserting_before(last):
+            fused = self.graph.call_function(function, arguments())
+        fused.meta = {"place": nodes[0].meta.get("place"), "state": state}
+        last.replace_all_uses_with(fused)
+        for node in sorted(nodes, reverse=True):
+            self.graph.erase_node(node)
+        self.note(fused, what or function.__name__)
+
+    def layer(self, node: fx.Node) -> fx.Node:
+        """A node that gives the layer which `node` calls, or a stand-in for a functional one."""
+        op = self.op(node)
+        if op.module is not None:
+            return self.graph.create_node("get_attr", node.target)
+        stand_in = calls.Conv if op.kind == "conv2d" else calls.Norm
+        return self.graph.call_function(stand_in, tuple(op.args.values())[1:])
+
+    def filter_of(self, conv: fx.Node) -> Tensor | None:
+        """None if the graph computes it."""
+        weight = self.value(self.op(conv).args["weight"])
+        return weight if isinstance(weight, Tensor) else None
+
+    def note(self, node: fx.Node, what: str, why_not: str | None = None) -> None:
+        place = str(node.meta.get("place") or "").removeprefix(ROOT).lstrip(".")
+        notes, note = self.report.left if why_not else self.report.fused, Note(place, what, why_not)
+        if not (why_not and note in notes):
+            notes.append(note)
+
+    def note_untouchable(self, kind: str) -> None:
+        for node in self.graph.find_nodes(op="call_module"):
+            module = self.root.get_submodule(str(node.target))
+            if layer_kind(module) == kind and (reason := why_untouchable(module)):
+                self.note(node, kind, reason)
+
+    def called_whole(self) -> dict[str, nn.Module]:
+        """The submodules that the graph calls without looking into them, by their paths."""
+        paths = (str(node.target) for node in self.graph.find_nodes(op="call_module"))
+        called = {path.removeprefix(f"{ROOT}."): self.root.get_submodule(path) for path in paths}
+        return {
+            path: module
+            for path, module in called.items()
+            if path != ROOT and (module._modules or not is_layer(module))
+        }

@@ -1,0 +1,158 @@
+"""Small runnable graphs, op by op."""
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+Spelling = Literal["module", "function", "in_place"]
+
+
+class GraphBuilder:
+    """Each method adds an op and gives its node. Weights and inputs are random, from `seed`.
+
+    `spelling` says how the next ops are written: as modules, as functions, or as modules whose
+    activations and adds work in place.
+    """
+
+    def __init__(
+        self, spelling: Spelling = "module", seed: int = 0, dtype: torch.dtype = torch.float64
+    ) -> None:
+        self.spelling, self.dtype = spelling, dtype
+        self.inputs: list[Tensor] = []
+        """An example for each `data`."""
+        self._graph, self._root = fx.Graph(), nn.Module()
+        self._generator = torch.Generator().manual_seed(seed)
+        self._examples: dict[fx.Node, Tensor] = {}
+
+    def build(self, *outputs: fx.Node) -> fx.GraphModule:
+        """A model with weights of its own, which gives one tensor or a tuple."""
+        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+        graph.graph_copy(self._graph, copies)
+        results = tuple(copies[output] for output in outputs)
+        graph.output(results if len(results) > 1 else results[0])
+        return fx.GraphModule(copy.deepcopy(self._root), graph)
+
+    def shape(self, x: fx.Node) -> torch.Size:
+        return self._examples[x].shape
+
+    def data(self, *shape: int) -> fx.Node:
+        node = self._graph.placeholder(f"x{len(self.inputs)}")
+        self.inputs.append(self._random(*shape))
+        self._examples[node] = self.inputs[-1].clone()
+        return node
+
+    def parameter(self, *shape: int) -> fx.Node:
+        return self._attribute(self._register("parameter", nn.Parameter(self._random(*shape))))
+
+    def conv2d(
+        self, x: fx.Node, channels: int, kernel_size: int = 3, bias: bool = False, **options: Any
+    ) -> fx.Node:
+        """It keeps the size, unless `options` for `nn.Conv2d` say otherwise."""
+        options.setdefault("padding", options.get("dilation", 1) * (kernel_size // 2))
+        conv = nn.Conv2d(self.shape(x)[1], channels, kernel_size, bias=bias, **options)
+        names = ("weight", "bias", "stride", "padding", "dilation", "groups")
+        return self._layer(x, self._randomised(conv), F.conv2d, names)
+
+    def depthwise_conv2d(self, x: fx.Node, multiplier: int = 1, **options: Any) -> fx.Node:
+        channels = self.shape(x)[1]
+        return self.conv2d(x, channels * multiplier, groups=channels, **options)
+
+    def batch_norm(self, x: fx.Node, **options: Any) -> fx.Node:
+        kind = nn.BatchNorm2d if len(self.shape(x)) == 4 else nn.BatchNorm1d
+        names = ("running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
+        return self._layer(
+            x, self._randomised(kind(self.shape(x)[1], **options)), F.batch_norm, names
+        )
+
+    def relu(self, x: fx.Node) -> fx.Node:
+        return self._layer(x, nn.ReLU(inplace=self.spelling == "in_place"), F.relu, ())
+
+    def relu6(self, x: fx.Node) -> fx.Node:
+        return self._layer(x, nn.ReLU6(inplace=self.spelling == "in_place"), F.relu6, ())
+
+    def dropout(self, x: fx.Node, p: float = 0.5) -> fx.Node:
+        return self._layer(x, nn.Dropout(p), F.dropout, ("p", "training"))
+
+    def pool2d(
+        self, x: fx.Node, kind: str, size: Any, stride: Any = None, padding: Any = 0
+    ) -> fx.Node:
+        """`kind` is "max" or "avg", which does not count the padding."""
+        names = ("kernel_size", "stride", "padding")
+        if kind == "max":
+            return self._layer(x, nn.MaxPool2d(size, stride, padding), F.max_pool2d, names)
+        pool = nn.AvgPool2d(size, stride, padding, count_include_pad=False)
+        return self._layer(x, pool, F.avg_pool2d, (*names, "ceil_mode", "count_include_pad"))
+
+    def flatten(self, x: fx.Node) -> fx.Node:
+        return self._layer(x, nn.Flatten(), torch.flatten, ("start_dim",))
+
+    def mul(self, x: fx.Node, weight: fx.Node) -> fx.Node:
+        """The matrix product."""
+        return self.call(
+            torch.matmul if self.spelling == "function" else operator.matmul, x, weight
+        )
+
+    def elementwise_add(self, x: fx.Node, other: fx.Node) -> fx.Node:
+        spelled = {"module": operator.add, "function": torch.add, "in_place": "add_"}
+        return self.call(spelled[self.spelling], x, other)
+
+    def concat(self, xs: Sequence[fx.Node], dim: int = 1) -> fx.Node:
+        return self.call(torch.cat, list(xs), dim)
+
+    def call(self, target: Any, *args: Any) -> fx.Node:
+        """Any other function, or a tensor's method by its name."""
+        named = isinstance(target, str)
+        node = self._graph.create_node("call_method" if named else "call_function", target, args)
+        return self._run(node, getattr(Tensor, target) if named else target)
+
+    def again(self, layer: fx.Node, x: fx.Node) -> fx.Node:
+        """The op of `layer`, with the same weights, on another input."""
+        node = self._graph.create_node(layer.op, layer.target, (x, *layer.args[1:]))
+        return self._run(node, layer.meta["function"])
+
+    def _layer(
+        self, x: fx.Node, layer: nn.Module, function: Callable[..., Tensor], names: Sequence[str]
+    ) -> fx.Node:
+        path = self._register(type(layer).__name__.lower(), layer.to(self.dtype))
+        if self.spelling != "function":
+            return self._run(self._graph.call_module(path, (x,)), copy.deepcopy(layer))
+
+        def argument(name: str) -> Any:
+            if name == "training":
+                return self._attribute(name)
+            value = getattr(layer, name)
+            return self._attribute(f"{path}.{name}") if isinstance(value, Tensor) else value
+
+        return self.call(function, x, *map(argument, names))
+
+    def _register(self, kind: str, value: Any) -> str:
+        name = f"{kind}_{len(self._graph.nodes)}"
+        setattr(self._root, name, value)
+        return name
+
+    def _attribute(self, path: str) -> fx.Node:
+        node = self._graph.create_node("get_attr", path)
+        self._examples[node] = copy.deepcopy(operator.attrgetter(path)(self._root))
+        return node
+
+    def _run(self, node: fx.Node, function: Callable[..., Tensor]) -> fx.Node:
+        node.meta["function"] = function
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            self._examples[node] = function(*fx.node.map_arg(node.args, self._examples.get))
+        return node
+
+    def _random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, dtype=self.dtype)
+
+    def _randomised(self, layer: nn.Module) -> nn.Module:
+        """A norm that starts as the identity would hide a wrong fold."""
+        for name, tensor in layer.to(self.dtype).state_dict().items():
+            if tensor.is_floating_point():
+                values = self._random(*tensor.shape) / tensor[0].numel() ** 0.5
+                tensor.copy_(values.abs() + 0.5 if name == "running_var" else values)
+        return layer

@@ -1,0 +1,79 @@
+"""A model's graph as text, and the number of each of its ops."""
+
+from collections import Counter
+
+from torch import fx, nn
+
+from fusedet.passes import calls
+from fusedet.passes.forward import FusedForward, runnable
+from fusedet.passes.pipeline import rewritten
+from fusedet.passes.spellings import layer_kind, name_of, op_of
+from fusedet.passes.tracing import ROOT, trace, usual_call
+
+
+def graph_of(model: nn.Module) -> fx.GraphModule:
+    """The graph that the model runs in its present mode: the rewritten one, if it is fused."""
+    forward, call = vars(model).get("forward"), usual_call(model)
+    if isinstance(forward, FusedForward):
+        return runnable(model, rewritten(model, call, forward.inference).graph)
+    return runnable(model, trace(model, call))
+
+
+def count_ops(model: nn.Module) -> Counter[str]:
+    """By kind, in any spelling. The names of the fused ones start with `fusedet.`."""
+    return Counter(_kind(node) for node in graph_of(model).graph.nodes if _is_op(node))
+
+
+def dump_op(node: fx.Node) -> str:
+    """`fusedet.conv2d(x, model.conv, 'relu') -> conv2d_1`"""
+    layer = [str(node.target).removeprefix(f"{ROOT}.")] if node.op == "call_module" else []
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda source: _Name(_name(source)))
+    named = (f"{key}={value!r}" for key, value in kwargs.items())
+    return f"{_kind(node)}({', '.join([*layer, *map(repr, args), *named])}) -> {node.name}"
+
+
+def dump_node(node: fx.Node) -> str:
+    """With the values that it reads, and the nodes that read it."""
+    inputs, readers = (", ".join(map(_name, ns)) for ns in (node.all_input_nodes, node.users))
+    return f"{_name(node)}: {_kind(node)}, inputs [{inputs}], readers [{readers}]"
+
+
+def dump(model: nn.Module) -> str:
+    """A line for each of the graph's inputs and ops, and one for its result."""
+    lines = []
+    for node in graph_of(model).graph.nodes:
+        if node.op == "placeholder":
+            lines.append(f"data -> {node.name}")
+        elif node.op == "output":
+            lines.append(f"return {node.args[0]}")
+        elif node.op != "get_attr":
+            lines.append(dump_op(node))
+    return "\n".join(lines)
+
+
+class _Name(str):
+    __repr__ = str.__str__
+
+
+def _name(node: fx.Node) -> str:
+    return str(node.target).removeprefix(f"{ROOT}.") if node.op == "get_attr" else node.name
+
+
+def _is_op(node: fx.Node) -> bool:
+    """Not what only hands the fused operators their settings, or restores a layout."""
+    home = getattr(node.target, "__module__", None)
+    plumbing = node.target in (calls.Conv, calls.Norm) or home == "fusedet.passes.layout"
+    return node.op.startswith("call_") and not plumbing
+
+
+def _kind(node: fx.Node) -> str:
+    root = node.graph.owning_module
+    assert root is not None
+    if node.target in calls.ALL:
+        return f"fusedet.{name_of(node)}"
+    if node.op == "call_module":
+        layer = root.get_submodule(str(node.target))
+        return op_of(node, root).kind or layer_kind(layer) or type(layer).__name__
+    if node.op.startswith("call_"):
+        return op_of(node, root).kind or name_of(node)
+    return {"placeholder": "data", "get_attr": "attribute"}.get(node.op, node.op)
