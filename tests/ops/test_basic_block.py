@@ -120,9 +120,12 @@ def test_gradcheck(device, shortcut):
 
 @pytest.mark.parametrize("shortcut", [False, True])
 @pytest.mark.parametrize("training", [False, True])
-def test_each_gradient_alone_equals_its_part_of_all(shortcut, training):
-    block, inputs = random_block(4, 4, shortcut=shortcut)
-    inputs["x"], upstream = randn(2, 2, 4, 5, 5)
+@pytest.mark.parametrize("width", [4, 16], ids=["direct", "winograd"])
+def test_each_gradient_alone_equals_its_part_of_all(
+    winograd_at_any_size, width, shortcut, training
+):
+    block, inputs = random_block(width, width, shortcut=shortcut)
+    inputs["x"], upstream = randn(2, 2, width, 5, 5)
     together = results_of(
         lambda **given: block(training=training, **given), inputs, upstream, "fused"
     )

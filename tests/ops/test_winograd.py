@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -125,15 +127,16 @@ def test_inference_follows_a_change_of_the_weights():
         support.assert_near(fused, block(x), winograd.MAX_ERROR)
 
 
+@pytest.mark.parametrize("make", [nn.BasicBlock, partial(nn.ConvAct2d, kernel_size=3, padding=1)])
 @torch.no_grad()
-def test_fixed_weights_are_transformed_once():
-    block, x, fixed = nn.BasicBlock(64, 64).eval(), randn(2, 64, 16, 16), ops.FixedWeights()
+def test_fixed_weights_are_transformed_once(make):
+    block, x, fixed = make(64, 64).eval(), randn(2, 64, 16, 16), ops.FixedWeights()
     with fixed:
         before = block(x)
     with fixed, kernels_called() as called:
         assert torch.equal(block(x), before)
     assert called == {"winograd_forward"}
-    block.conv1.weight *= 2
+    next(block.parameters()).mul_(2)
     with ops.FixedWeights():
         after = block(x)
     assert torch.equal(after, block(x))
@@ -148,19 +151,6 @@ def test_a_fixed_filter_may_be_shared_by_two_norms():
     with ops.FixedWeights():
         shared = block(x)
     assert torch.equal(shared, block(x))
-
-
-@pytest.mark.parametrize("training", [False, True])
-def test_each_gradient_alone_equals_its_part_of_all(winograd_at_any_size, training):
-    block, inputs = random_block(16, 16, shortcut=True)
-    inputs["x"], upstream = randn(2, 2, 16, 5, 5)
-    together = results_of(
-        lambda **given: block(training=training, **given), inputs, upstream, "fused"
-    )
-    for name, tensor in inputs.items():
-        leaf = tensor.detach().requires_grad_()
-        block(training=training, **inputs | {name: leaf}).backward(upstream)
-        torch.testing.assert_close(leaf.grad, together[f"grad {name}"], rtol=0, atol=0)
 
 
 def test_any_number_of_threads_gives_the_same_bits():

@@ -95,7 +95,7 @@ def _reference(
 ) -> Tensor:
     def layer(index: int, source: Tensor) -> Tensor:
         convolution, statistics = layers[index]
-        filter_, weight, bias = parameters[3 * index : 3 * index + 3]
+        filter_, weight, bias = _grouped(parameters)[index]
         return norm.reference_norm(convolution.forward(source, filter_), statistics, weight, bias)
 
     hidden = F.relu(layer(0, x), inplace=True)

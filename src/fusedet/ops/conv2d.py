@@ -1,5 +1,6 @@
 """A convolution with its bias and activation."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from fusedet.ops import norm, tapwise, tensors, winograd
 from fusedet.ops.convolution import Convolution, checked_convolution
+from fusedet.ops.fixed_weights import made_once
 from fusedet.ops.norm import Upstream
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
@@ -92,7 +94,10 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         if winograd.suits(convolution, x, weight):
             relu = act == "relu" and not with_mask
-            y = winograd.forward(x, winograd.transformed(weight, bias=bias), relu=relu)
+            transformed = made_once(
+                weight, [bias], partial(winograd.transformed, weight, bias=bias)
+            )
+            y = winograd.forward(x, transformed, relu=relu)
             bias, act = None, "identity" if relu else act
         else:
             y = channels_last(convolution.forward(x, weight))

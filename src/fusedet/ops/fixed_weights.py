@@ -13,7 +13,7 @@ _thread = threading.local()
 
 
 class FixedWeights:
-    """Inside its `with` blocks, the CPU's blocks fold and transform each filter only once.
+    """Inside its `with` blocks, the CPU's operators fold and transform each filter only once.
 
     What they make takes four times the filters' memory, and lives as long as this object. Make a
     new one after any change to the weights or the running statistics.
@@ -38,7 +38,7 @@ def made_once(filter_: Tensor, others: Sequence[Tensor | None], make: Callable[[
         return make()
     made, sources = _thread.entered[-1]._made, (filter_, *others)
     kept = made.get(id(filter_))
-    if kept is None or any(old is not new for old, new in zip(kept[0], sources, strict=True)):
+    if kept is None or list(map(id, kept[0])) != list(map(id, sources)):
         kept = made[id(filter_)] = (sources, make())
     result: Made = kept[1]
     return result
