@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, DistributedSampler
 from fusedet.data.augmentation import UNCHANGED_COLOUR, Array, Augmentation
 from fusedet.data.framing import Frame, Framing
 from fusedet.data.image_cache import ImageCache
-from fusedet.data.images import Jpeg, decode_image, kept_size, read_plain_jpeg
+from fusedet.data.images import Decoded, Jpeg, decode_image, kept_size, read_plain_jpeg
 from fusedet.data.mosaic import TILES, arrange_mosaic
 from fusedet.data.packed_records import PackedRecords
 from fusedet.data.records import Record
@@ -133,6 +133,17 @@ def collate(samples: Sequence[Sample]) -> Batch:
     return Batch(
         _padded_sources(tiles, owners), _padded_targets(samples), indices, _undecoded(tiles)
     )
+
+
+def plain_sources(images: Sequence[Decoded], framing: Framing) -> Sources:
+    """Images without labels, shown as `Samples` shows them without augmentation."""
+    tiles = []
+    for pixels, size in images:
+        frame = framing.frame(size)
+        window = frame.source_window(pixels.shape[0], pixels.shape[1])
+        no_objects = np.empty((0, 4)), np.empty(0)
+        tiles.append(Tile(pixels, window, UNCHANGED_COLOUR, frame.region, *no_objects))
+    return _padded_sources(tiles, owners=[])
 
 
 def _undecoded(tiles: Sequence[Tile]) -> Undecoded | None:

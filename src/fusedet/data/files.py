@@ -30,6 +30,10 @@ IMAGE_SUFFIXES = (
     ".jp2",
 )
 
+DRAWN_FOLDER = "drawn"
+
+# What predict, eval and ab leave beside their log.
+_OTHER_REPORTS = ({DRAWN_FOLDER}, {"metrics.json", "confusion_matrix.png"}, {"ab.json", "ab.png"})
 _SPLIT_WORD = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:set|data|images|imgs|labels)?")
 _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 # Text that is valid UTF-8 is hardly ever in one of these, whatever a template has declared.
@@ -160,8 +164,12 @@ def folded(name: str) -> str:
 
 
 def _is_report(names: set[str]) -> bool:
-    """Whether check-data wrote this folder. Its copy of the labels would hide later corrections."""
-    return any({"log.txt", f"{split}.coco.json", f"{split}.png"} <= names for split in SPLITS)
+    """Whether a command wrote this folder.
+
+    Its pictures are no data, and check-data's copy of the labels would hide later corrections.
+    """
+    checked = ({f"{split}.coco.json", f"{split}.png"} for split in SPLITS)
+    return "log.txt" in names and any(files <= names for files in (*checked, *_OTHER_REPORTS))
 
 
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterable[Path]:

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+import torch
 
 from fusedet.data.augmentation import Array, centres_inside
-from fusedet.detection.structures import Size
+from fusedet.detection.structures import Detections, Size
 
 Resize = Literal["stretch", "letterbox"]
 
@@ -67,3 +68,11 @@ class Framing:
             centre, half = (window[:2] + window[2:]) / 2, (window[2:] - window[:2]) / 2 * growth
             window = np.concatenate((centre - half, centre + half))
         return Frame(window, self.size, flipped)
+
+    def to_image(self, found: Detections, image_size: Size) -> Detections:
+        """Detections in the network's input, in the pixels of the whole image that it showed."""
+        fractions = self.frame(image_size).from_network(found.boxes.numpy())
+        boxes = torch.from_numpy(fractions * np.tile(image_size[::-1], 2))
+        # A box on the letterbox's border has nothing left of it.
+        kept = (boxes[:, 2:] > boxes[:, :2]).all(dim=1)
+        return Detections(boxes[kept], found.scores[kept], found.labels[kept])

@@ -44,6 +44,13 @@ class Jpeg(NamedTuple):
     shape: Size
 
 
+class Decoded(NamedTuple):
+    pixels: NDArray[Any]
+    """[H, W, 3], perhaps shrunk."""
+    size: Size
+    """Of the upright original."""
+
+
 def inspect_image(path: Path) -> ImageInfo:
     """Reads the size, and proves that the whole file decodes."""
     try:
@@ -58,15 +65,30 @@ def inspect_image(path: Path) -> ImageInfo:
 
 def decode_image(path: Path, network_size: Size | None = None) -> NDArray[Any]:
     """The pixels [H, W, 3]. Given `network_size`, each side is shrunk to about twice that."""
+    return read_image(path, network_size).pixels
+
+
+def read_image(path: Path, network_size: Size | None = None) -> Decoded:
+    """`decode_image`, with the original's size."""
     try:
         with _opened(path) as file:
             info = _info(file)
             size = kept_size((info.height, info.width), network_size)[::-1]
             file.draft(None, size[::-1] if info.sideways else size)
             ImageOps.exif_transpose(file, in_place=True)
-            return np.asarray(_as_rgb(file).resize(size, Image.Resampling.BILINEAR))
+            return Decoded(_resized(file, size), (info.height, info.width))
     except _DECODING_ERRORS as error:
         raise _undecodable(path, error) from error
+
+
+def from_pillow(image: Image.Image, network_size: Size | None = None) -> Decoded:
+    """`read_image` for an image in memory, which stays as it is."""
+    try:
+        upright = ImageOps.exif_transpose(image) or image
+    except _DECODING_ERRORS as error:
+        raise _undecodable(getattr(image, "filename", "") or "The image", error) from error
+    size = (upright.height, upright.width)
+    return Decoded(_resized(upright, kept_size(size, network_size)[::-1]), size)
 
 
 def read_plain_jpeg(path: Path, network_size: Size) -> Jpeg | None:
@@ -114,6 +136,10 @@ def _bounded(side: int, network_side: int) -> int:
     return _KEPT_DETAIL * network_side if side > _SHRINK_ABOVE * network_side else side
 
 
+def _resized(image: Image.Image, width_height: tuple[int, int]) -> NDArray[Any]:
+    return np.asarray(_as_rgb(image).resize(width_height, Image.Resampling.BILINEAR))
+
+
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":  # which convert() would clip at 255
         values = np.nan_to_num(np.asarray(image, dtype=np.float64))
@@ -125,5 +151,5 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _undecodable(path: Path, error: Exception) -> UserError:
+def _undecodable(path: Path | str, error: Exception) -> UserError:
     return UserError(f"{path} cannot be decoded ({error}). Replace or remove it.")

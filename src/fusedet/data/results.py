@@ -1,6 +1,6 @@
 """COCO's results format: detections in original pixels, under the data set's own ids."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +23,31 @@ def to_results(
     records = data.splits[split]
     images, categories = image_ids(data, split), category_ids(data, split)
     return [
+        entry
+        for index, detections in sorted(found.items())
+        for entry in image_results(
+            images[index], records[index].path.name, detections, data.classes, categories
+        )
+    ]
+
+
+def image_results(
+    image_id: Any,
+    file_name: str,
+    found: Detections,
+    classes: Sequence[str],
+    categories: Mapping[str, int],
+) -> list[dict[str, Any]]:
+    return [
         {
-            "image_id": images[index],
-            "file_name": records[index].path.name,
-            "category_id": categories[data.classes[label]],
-            "category_name": data.classes[label],
+            "image_id": image_id,
+            "file_name": file_name,
+            "category_id": categories[classes[label]],
+            "category_name": classes[label],
             "bbox": [round(value, 3) for value in to_xywh(box)],
             "score": round(score, 6),
         }
-        for index, detections in sorted(found.items())
-        for box, score, label in zip(*(column.tolist() for column in detections), strict=True)
+        for box, score, label in zip(*(column.tolist() for column in found), strict=True)
     ]
 
 

@@ -1,6 +1,6 @@
 """From a model config of plain values to a model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, cast, get_args
 
 import torch
@@ -42,6 +42,13 @@ def task_of(config: Mapping[str, Any]) -> Task:
     if task not in get_args(Task):
         raise UserError(f"model.task={task!r}: it must be 'detect' or 'classify'.")
     return cast(Task, task)
+
+
+def build_model(
+    config: Mapping[str, Any], classes: Sequence[str], image_size: Size
+) -> Detector | Classifier:
+    build = build_classifier if task_of(config) == "classify" else build_detector
+    return build(config, len(classes), image_size)
 
 
 def build_detector(config: Mapping[str, Any], num_classes: int, image_size: Size) -> Detector:

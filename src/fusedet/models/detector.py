@@ -45,8 +45,12 @@ class Detector(nn.Module):
 
     def decode(self, predictions: Predictions, image_size: Size) -> list[Detections]:
         """Each image's detections, in the pixels of the network's input."""
+        return self.postprocess(*self.boxes_and_scores(predictions), image_size)
+
+    def boxes_and_scores(self, predictions: Predictions) -> tuple[Tensor, Tensor]:
+        """Every anchor's corner box [N, A, 4] and its score for each class [N, A, C]."""
         corners = boxes.decode(predictions.offsets, predictions.anchors)
-        return self.postprocess(corners, self.loss.scores(predictions.logits), image_size)
+        return corners, self.loss.scores(predictions.logits)
 
     def head_maps(self, images: Tensor) -> HeadMaps:
         """The head's outputs where they lie."""

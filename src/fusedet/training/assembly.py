@@ -1,17 +1,15 @@
 """From a config and its data to a task with its model."""
 
 import logging
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from fusedet.data import DetectionData
 from fusedet.detection.anchor_fitting import fit_shapes
-from fusedet.detection.structures import Size
 from fusedet.errors import UserError
-from fusedet.models import Classifier, Detector, build_classifier, build_detector, load_pretrained
-from fusedet.models.build import task_of
+from fusedet.models import Detector, load_pretrained
+from fusedet.models.build import build_model, task_of
 from fusedet.training.anchor_report import report_poor_fits, sample_boxes
 from fusedet.training.classification_task import ClassificationTask
 from fusedet.training.config import TrainConfig, with_overrides
@@ -21,13 +19,6 @@ from fusedet.training.task import Task
 log = logging.getLogger(__name__)
 
 TASKS: dict[str, type[Task]] = {"detect": DetectionTask, "classify": ClassificationTask}
-
-
-def build_model(
-    config: Mapping[str, Any], classes: Sequence[str], image_size: Size
-) -> Detector | Classifier:
-    build = build_classifier if task_of(config) == "classify" else build_detector
-    return build(config, len(classes), image_size)
 
 
 def fit_anchors(model: Detector, config: dict[str, Any], boxes: torch.Tensor) -> dict[str, Any]:

@@ -1,8 +1,7 @@
-"""Writing and reading checkpoints. docs/architecture.md describes the format."""
+"""Writing checkpoints. docs/architecture.md describes the format."""
 
 import io
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,63 +9,16 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from torch import Tensor, nn
 
+from fusedet.data.coco_export import category_ids
 from fusedet.errors import UserError
-from fusedet.models.weight_files import (
-    CHECKPOINT_SECTION,
-    best_if_run,
-    checkpoint_path,
-    checkpoint_weights,
-    read_tensor_file,
-)
+from fusedet.models.stored import FORMAT_VERSION, Stored, read_checkpoint
+from fusedet.models.weight_files import CHECKPOINT_SECTION, checkpoint_path, read_tensor_file
 from fusedet.training.loss_log import DIVERGENCE_CURE
 from fusedet.training.run_folder import replaced_atomically, write_json
 from fusedet.training.task import Task
 
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Stored:
-    """What a checkpoint says of its run."""
-
-    path: Path
-    config: dict[str, Any]
-    classes: list[str]
-    data_digest: str
-    metrics: dict[str, Any]
-    finished_epochs: int
-    weights: dict[str, Tensor]
-
-    def load_into(self, model: nn.Module) -> None:
-        try:
-            model.load_state_dict(self.weights)
-        except RuntimeError as error:
-            raise UserError(
-                f"{self.path}: its weights do not fit the model that it describes. "
-                f"Use an unedited checkpoint. {str(error).splitlines()[1].strip()[:200]}"
-            ) from error
-
-
-def read_checkpoint(path: Path) -> Stored:
-    """Reads a checkpoint, or a run folder's best one."""
-    path = best_if_run(path)
-    content = read_tensor_file(path)
-    try:
-        section = content[CHECKPOINT_SECTION]
-        if section["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format version {section['format_version']}, but this fusedet reads "
-                f"up to {FORMAT_VERSION}. Upgrade fusedet."
-            )
-        weights = checkpoint_weights(content)
-        keys = ("config", "classes", "data_digest", "metrics", "finished_epochs")
-        return Stored(path, **{key: section[key] for key in keys}, weights=weights)
-    except (KeyError, TypeError, IndexError) as error:
-        raise UserError(
-            f"{path} is not a fusedet checkpoint. Use a run's checkpoints/best.ckpt."
-        ) from error
+__all__ = ["FORMAT_VERSION", "AtomicCheckpointIO", "Checkpoints", "Stored", "read_checkpoint"]
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -127,6 +79,7 @@ class Checkpoints(Checkpoint):
             "format_version": FORMAT_VERSION,
             "config": self.config,
             "classes": task.classes,
+            "category_ids": category_ids(task.data, "val"),
             "data_digest": self._digest,
             "metrics": metrics if task.validated_step == task.global_step else {},
             "finished_epochs": self._epoch,

@@ -11,7 +11,6 @@ from PIL import Image
 
 from fusedet.data import DetectionData, Record
 from fusedet.data.coco_export import to_coco
-from fusedet.data.images import decode_image
 from fusedet.models import Detector
 from fusedet.models.build import task_of
 from fusedet.training import pictures
@@ -106,15 +105,10 @@ def _add_sizes(
 
 def _picture(record: Record, classes: Sequence[str]) -> Image.Image:
     """The whole image with all its boxes, on a square of one size."""
-    zoom = _PICTURE_SIDE / max(record.height, record.width)
-    height, width = (max(1, round(zoom * side)) for side in (record.height, record.width))
-    square = Image.new("RGB", (_PICTURE_SIDE, _PICTURE_SIDE), "white")
-    square.paste(
-        Image.fromarray(decode_image(record.path, (height, width))).resize((width, height))
-    )
+    picture, zoom = pictures.zoomed(record.path, (record.height, record.width), _PICTURE_SIDE)
     boxes, labels = (
         torch.from_numpy(record.truth.boxes * zoom),
         torch.from_numpy(record.truth.labels),
     )
-    drawn = pictures.with_boxes(torch.from_numpy(np.array(square)), boxes, labels, classes)
+    drawn = pictures.annotated(pictures.on_square(picture), boxes, labels, classes)
     return pictures.titled(drawn, record.path.name)

@@ -37,14 +37,11 @@ class DetectionTask(Task):
         labels = {name: label for label, name in enumerate(self.data.classes)}
         relabel = torch.tensor([labels.get(name, PADDING_LABEL) for name in self.classes])
         result = {}
-        for index, (boxes, scores, model_labels) in self.outputs.items():
+        for index, found in self.outputs.items():
             record = self.records[index]
-            frame = self.data_config.framing.frame((record.height, record.width))
-            pixels = frame.from_network(boxes.numpy()) * ([record.width, record.height] * 2)
-            columns = (torch.from_numpy(pixels), scores, relabel[model_labels])
-            # A box on the letterbox's border has nothing left of it.
-            kept = (columns[2] != PADDING_LABEL) & (columns[0][:, 2:] > columns[0][:, :2]).all(1)
-            result[index] = Detections(*(column[kept] for column in columns))
+            found = self.data_config.framing.to_image(found, (record.height, record.width))
+            found = found._replace(labels=relabel[found.labels])
+            result[index] = Detections(*(column[found.labels != PADDING_LABEL] for column in found))
         return result
 
     def compute_metrics(self) -> dict[str, Any]:

@@ -10,11 +10,13 @@ import matplotlib
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from fusedet.data.images import decode_image
+from fusedet.detection.structures import Size
 from fusedet.errors import printable
 
 _MIN_SIDE = 320
 _FONT_SIZE = 12
-_TITLE_HEIGHT = 20
+_TITLE_MARGIN = 8
 _GAP = 4
 _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
@@ -34,27 +36,59 @@ def with_boxes(
     scores: Tensor | None = None,
 ) -> Image.Image:
     picture = enlarged(pixels)
-    pen, font = ImageDraw.Draw(picture), _font(_FONT_SIZE)
-    corners = (boxes * picture.width / pixels.shape[1]).tolist()
+    return annotated(picture, boxes * picture.width / pixels.shape[1], labels, classes, scores)
+
+
+def annotated(
+    picture: Image.Image,
+    boxes: Tensor,
+    labels: Tensor,
+    classes: Sequence[str],
+    scores: Tensor | None = None,
+    colour: str | None = None,
+    captions_below: bool = False,
+) -> Image.Image:
+    """Draws on the picture itself, in each class's own colour unless one is given."""
+    size = _font_size(picture)
+    pen, font = ImageDraw.Draw(picture), _font(size)
+    corners = boxes.tolist()
     # Backward, so that the best detections end up on top.
     for index, label in reversed(list(enumerate(labels.tolist()))):
-        x0, y0, _, _ = box = corners[index]
-        caption = classes[label] if scores is None else f"{classes[label]} {scores[index]:.2f}"
-        width = pen.textlength(caption.partition("\n")[0], font) + 4
-        left, top = min(x0, picture.width - width), max(0, y0 - _FONT_SIZE - 2)
-        pen.rectangle(box, outline=_class_colour(label), width=2)
-        pen.rectangle((left, top, left + width, top + _FONT_SIZE + 2), fill=_class_colour(label))
+        x0, y0, _, y1 = box = corners[index]
+        name, ink = one_line(classes[label]), colour or _class_colour(label)
+        caption = name if scores is None else f"{name} {scores[index]:.2f}"
+        width = pen.textlength(caption, font) + 4
+        left = max(0, min(x0, picture.width - width))
+        top = max(0, min(y1, picture.height - size - 2) if captions_below else y0 - size - 2)
+        pen.rectangle(box, outline=ink, width=size // 6)
+        # With an edge, so that one that covers another does not read as a longer number.
+        pen.rectangle((left, top, left + width, top + size + 3), fill=ink, outline="#333")
         pen.text((left + 2, top), caption, fill="black", font=font)
     return picture
 
 
+def zoomed(path: Path, size: Size, side: int) -> tuple[Image.Image, float]:
+    """The image of upright `size` with a longer side of `side`, and the zoom that gives it."""
+    zoom = side / max(size)
+    height, width = (max(1, round(zoom * length)) for length in size)
+    return Image.fromarray(decode_image(path, (height, width))).resize((width, height)), zoom
+
+
+def on_square(picture: Image.Image) -> Image.Image:
+    square = Image.new("RGB", (max(picture.size),) * 2, "white")
+    square.paste(picture)
+    return square
+
+
+def one_line(name: str) -> str:
+    return printable(name).replace("\n", " ")
+
+
 def titled(picture: Image.Image, title: str) -> Image.Image:
-    result = Image.new("RGB", (picture.width, picture.height + _TITLE_HEIGHT), "white")
-    result.paste(picture, (0, _TITLE_HEIGHT))
-    font = _font(_FONT_SIZE + 1)
-    ImageDraw.Draw(result).text(
-        (2, 1), printable(title).replace("\n", " "), fill="black", font=font
-    )
+    size = _font_size(picture)
+    result = Image.new("RGB", (picture.width, picture.height + size + _TITLE_MARGIN), "white")
+    result.paste(picture, (0, size + _TITLE_MARGIN))
+    ImageDraw.Draw(result).text((2, 1), one_line(title), fill="black", font=_font(size + 1))
     return result
 
 
@@ -67,6 +101,11 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int = 4) -> Image.Im
     for index, picture in enumerate(pictures):
         sheet.paste(picture, (index % columns * width, index // columns * height))
     return sheet
+
+
+def _font_size(picture: Image.Image) -> int:
+    """It grows with a large picture, which a screen will show shrunk."""
+    return max(_FONT_SIZE, max(picture.size) // 64)
 
 
 @functools.cache

@@ -11,20 +11,25 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 log = logging.getLogger(__name__)
 
 
+def progress_bar(show: bool) -> Progress:
+    """Its tasks need a `note`. It shows only on a terminal."""
+    console = rich.get_console()
+    return Progress(
+        "{task.description}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        "{task.fields[note]}",
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        disable=not (show and console.is_terminal),
+    )
+
+
 class Reporter(lightning.Callback):
     def __init__(self, show_bar: bool) -> None:
-        console = rich.get_console()
-        self._bar = Progress(
-            "{task.description}",
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            "{task.fields[note]}",
-            console=console,
-            transient=True,
-            refresh_per_second=2,
-            disable=not (show_bar and console.is_terminal),
-        )
+        self._bar = progress_bar(show_bar)
         self._training = self._bar.add_task("", note="", visible=False)
         self._validation = self._bar.add_task("Validating", note="", visible=False)
         self._epoch_started = 0.0

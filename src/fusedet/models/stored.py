@@ -1,0 +1,97 @@
+"""Reading a checkpoint and rebuilding its model. docs/architecture.md describes the format."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusedet import ops
+from fusedet.detection.structures import Size
+from fusedet.errors import UserError
+from fusedet.models.build import build_model
+from fusedet.models.weight_files import (
+    CHECKPOINT_SECTION,
+    best_if_run,
+    checkpoint_weights,
+    read_tensor_file,
+)
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a checkpoint says of its run."""
+
+    path: Path
+    config: dict[str, Any]
+    classes: list[str]
+    data_digest: str
+    metrics: dict[str, Any]
+    finished_epochs: int
+    weights: dict[str, Tensor]
+    category_ids: dict[str, int] = field(default_factory=dict)
+    """The data set's id for each name. Not every checkpoint has them."""
+
+    @property
+    def image_size(self) -> Size:
+        size = self.config["data"]["image_size"]
+        return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+    def load_into(self, model: nn.Module) -> None:
+        try:
+            model.load_state_dict(self.weights)
+        except RuntimeError as error:
+            raise UserError(
+                f"{self.path}: its weights do not fit the model that it describes. "
+                f"Use an unedited checkpoint. {str(error).splitlines()[1].strip()[:200]}"
+            ) from error
+
+
+def read_checkpoint(path: Path) -> Stored:
+    """Reads a checkpoint, or a run folder's best one."""
+    path = best_if_run(path)
+    content = read_tensor_file(path)
+    try:
+        section = content[CHECKPOINT_SECTION]
+        if section["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {section['format_version']}, but this fusedet reads "
+                f"up to {FORMAT_VERSION}. Upgrade fusedet."
+            )
+        weights = checkpoint_weights(content)
+        keys = ("config", "classes", "data_digest", "metrics", "finished_epochs")
+        entries = {key: section[key] for key in keys}
+        ids = section.get("category_ids", {})
+        return Stored(path, **entries, weights=weights, category_ids=ids)
+    except (KeyError, TypeError, IndexError) as error:
+        raise UserError(
+            f"{path} is not a fusedet checkpoint. Use a run's checkpoints/best.ckpt."
+        ) from error
+
+
+def stored_model(stored: Stored, config: Mapping[str, Any], size: Size) -> nn.Module:
+    """The checkpoint's model under `config`, for images of `size`."""
+    # The layers and the anchors' shapes are those of the size that it was trained at.
+    model = build_model(config, stored.classes, stored.image_size)
+    stored.load_into(model)
+    _check_size(model, size, stored.image_size)
+    log.info("Model: %s from %s, at %dx%d px.", config["name"], stored.path, *size)
+    return model
+
+
+def _check_size(model: nn.Module, size: Size, trained_size: Size) -> None:
+    try:
+        with ops.backend("reference"), torch.no_grad():
+            model.eval()(torch.empty(0, 3, *size))
+    except RuntimeError as error:
+        raise UserError(
+            f"data.image_size={list(size)} is too small for the layers of a model that was "
+            f"trained at {list(trained_size)}. Raise it."
+        ) from error
