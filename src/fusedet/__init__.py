@@ -5,7 +5,7 @@ from typing import Any
 
 __version__ = "0.1.0"
 
-_FUNCTIONS = {"fuse": "fusedet.passes"}
+_FUNCTIONS = {"fuse": "fusedet.passes", "load": "fusedet.deploy"}
 
 
 def __getattr__(name: str) -> Any:
