@@ -1,5 +1,6 @@
 import json
 import logging
+import re
 import warnings
 from contextlib import contextmanager
 
@@ -40,6 +41,24 @@ def metrics_of(run_dir):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def refused(tmp_path, capsys):
+    """Runs a command that has to stop with one message and leave every file as it is."""
+
+    def snapshot():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    def check(message, *arguments):
+        before = snapshot()
+        with pytest.raises(SystemExit) as stop:
+            fusedet(*arguments)
+        assert stop.value.code == 2
+        assert re.fullmatch(f"Error: [^\n]*{message}.*\n", capsys.readouterr().err)
+        assert snapshot() == before
+
+    return check
 
 
 @pytest.fixture(scope="session")

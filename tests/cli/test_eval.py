@@ -8,10 +8,16 @@ from fusedet.training.checkpoints import read_checkpoint
 from fusedet.training.config import DataConfig
 from tests.cli.conftest import fusedet, metrics_of, train
 
+PICTURES = {"pr_curves", "confusion_matrix", "worst_images"}
+
 
 def evaluate(run_dir, *overrides):
     fusedet("eval", *overrides, "trainer.accelerator=cpu", f"run_dir={run_dir}")
     return metrics_of(run_dir)
+
+
+def pictures_in(run_dir):
+    return {path.stem for path in run_dir.glob("*.png")}
 
 
 def shapes_folder(run_dir):
@@ -38,6 +44,8 @@ def test_predictions_are_in_original_pixels_under_the_data_sets_ids(tmp_path, tr
     again = evaluate(tmp_path / "again", *files, "voc07=true")
     assert scored["voc07"] > 0
     assert (again["map"], again["voc07"]) == pytest.approx((scored["map"], scored["voc07"]))
+    assert again["best_f1"] == pytest.approx(scored["best_f1"])
+    assert pictures_in(tmp_path / "again") == PICTURES - {"worst_images"}
 
 
 def test_other_data_is_matched_by_class_name(tmp_path, trained):
@@ -66,6 +74,20 @@ def test_no_detections_score_zero(tmp_path, trained):
     )
     assert (metrics["map"], metrics["map50"], metrics["voc07"]) == (0, 0, 0)
     assert json.loads((tmp_path / "out" / "predictions.json").read_text()) == []
+    assert metrics["best_f1"] is None
+    assert pictures_in(tmp_path / "out") == PICTURES
+
+
+def test_the_suggested_threshold_gives_the_promised_precision_and_recall(tmp_path, trained, capsys):
+    metrics = evaluate(tmp_path / "out", f"ckpt={trained}")
+    best, objects = metrics["best_f1"], sum(row["objects"] for row in metrics["per_class"].values())
+    assert f"score_threshold={best['score_threshold']} " in capsys.readouterr().out
+    assert pictures_in(tmp_path / "out") == PICTURES
+    threshold = f"score_threshold={best['score_threshold']}"
+    fusedet("predict", f"ckpt={trained}", threshold, "draw=false", "device=cpu", "run_dir=kept")
+    kept = json.loads((tmp_path / "kept" / "predictions.json").read_text())
+    assert len(kept) * best["precision"] == pytest.approx(objects * best["recall"])
+    assert 0 < best["f1"] < 1
 
 
 def test_another_size_and_batch(tmp_path, trained):

@@ -4,26 +4,8 @@ import pytest
 import torch
 
 from fusedet.training.checkpoints import read_checkpoint
-from tests.cli.conftest import fusedet, train
+from tests.cli.conftest import train
 from tests.configs import FEW_SHAPES, TINY
-
-
-@pytest.fixture
-def refused(tmp_path, capsys):
-    """Runs a command that has to stop with one message and leave every file as it is."""
-
-    def snapshot():
-        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
-
-    def check(message, *arguments):
-        before = snapshot()
-        with pytest.raises(SystemExit) as stop:
-            fusedet(*arguments)
-        assert stop.value.code == 2
-        assert re.fullmatch(f"Error: [^\n]*{message}.*\n", capsys.readouterr().err)
-        assert snapshot() == before
-
-    return check
 
 
 @pytest.mark.parametrize(

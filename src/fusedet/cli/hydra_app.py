@@ -32,10 +32,12 @@ CONFIGS = "fusedet.configs"
 _PREPROCESSING = ("image_size", "resize")
 # The groups that need a plugin, with the extra that brings it.
 _EXTRAS = {"search": "search", "launcher": "slurm"}
+_STORED_SECTIONS = ("data", "model", "optim")
 _PATH_KEYS = (
     "run_dir",
     "resume",
     "ckpt",
+    "source",
     "predictions",
     "annotations",
     "data.root",
@@ -56,6 +58,11 @@ class Job:
         overrides = {k: v for k, v in self.overrides.items() if k.startswith(sections)}
         data_set = overrides.pop("data", None) or {}
         return {f"data.{k}": v for k, v in data_set.items() if k not in _PREPROCESSING} | overrides
+
+    def for_checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The command's own values, and the overrides of what its checkpoint stores."""
+        own = {key: value for key, value in self.values.items() if key not in _STORED_SECTIONS}
+        return own, self.stored_overrides(_STORED_SECTIONS)
 
 
 def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job], float]) -> None:

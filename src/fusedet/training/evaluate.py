@@ -5,39 +5,34 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from fusedet import ops
 from fusedet.data.results import read_results
 from fusedet.detection import Detections, Truth
 from fusedet.detection.coco_metric import coco_metrics
-from fusedet.detection.structures import Size
+from fusedet.detection.curves import best_f1, curve
+from fusedet.detection.matching import Judged, judge
 from fusedet.detection.voc_metric import voc07_average_precision
 from fusedet.errors import UserError
 from fusedet.models.build import task_of
-from fusedet.training.assembly import TASKS, build_model
-from fusedet.training.checkpoints import Stored, read_checkpoint
+from fusedet.models.stored import Stored, read_checkpoint, stored_model
+from fusedet.training.assembly import TASKS
 from fusedet.training.config import DataConfig, EvalConfig, checked, with_overrides
 from fusedet.training.datasets import Loaders
 from fusedet.training.detection_task import DetectionTask
+from fusedet.training.eval_report import report_classifications, report_detections
 from fusedet.training.fit import Outcome
 from fusedet.training.reading import load_data
 from fusedet.training.run_folder import RunLog, choose_run_dir, claim_run_dir, write_json
+from fusedet.training.trained import check_changeable
 from fusedet.training.trainer import make_trainer, prepare_operators, trainer_errors
 
 log = logging.getLogger(__name__)
-
-_CHANGEABLE = ("data.", "model.postprocess.")
 
 
 def evaluate(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Outcome:
     """`values` has the keys of `EvalConfig`, and `overrides` dotted keys of the stored config."""
     config = checked(EvalConfig, values)
-    for key in overrides:
-        if not key.startswith(_CHANGEABLE):
-            raise UserError(
-                f"{key} is fixed by the checkpoint. Only data.* and model.postprocess.* can change."
-            )
+    check_changeable(overrides)
     choose_run_dir(config.run_dir)
     with RunLog() as run_log, ops.backend(config.ops):
         if config.ckpt:
@@ -47,10 +42,10 @@ def evaluate(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Outcome
         truths, detections, classes = read_results(*files)
         metrics = coco_metrics(truths, detections, classes)
         metrics["ops"] = None
-        if config.voc07:
-            _add_voc07(metrics, truths, detections)
+        judged = _judge(metrics, truths, detections, config.voc07)
         run_dir = claim_run_dir(config.run_dir)
         write_json(run_dir / "metrics.json", metrics)
+        report_detections(run_dir, judged, metrics)
         return Outcome(run_dir, metrics, metrics["map"])
 
 
@@ -78,35 +73,18 @@ def _score_checkpoint(
     with trainer_errors():
         trainer.validate(task, loaders, verbose=False)
     metrics: dict[str, Any] = task.metrics | {"ops": ops_path, "split": config.split}
-    if config.voc07 and isinstance(task, DetectionTask):
-        found = task.detections()
-        _add_voc07(metrics, [task.records[index].truth for index in found], list(found.values()))
+    records = [task.records[index] for index in task.outputs]
+    if isinstance(task, DetectionTask):
+        truths, found = [record.truth for record in records], list(task.detections().values())
+        judged = _judge(metrics, truths, found, config.voc07)
     if trainer.is_global_zero:
         write_json(run_dir / "metrics.json", metrics)
         write_json(run_dir / "predictions.json", task.results(config.split), indent=None)
+        if isinstance(task, DetectionTask):
+            report_detections(run_dir, judged, metrics, records)
+        else:
+            report_classifications(run_dir, list(task.outputs.values()), data.classes, records)
     return Outcome(run_dir, metrics, metrics[task.score_key])
-
-
-def stored_model(stored: Stored, config: Mapping[str, Any], size: Size) -> torch.nn.Module:
-    """The checkpoint's model under `config`, for images of `size`."""
-    # The layers and the anchors' shapes are those of the size that it was trained at.
-    trained_size = checked(DataConfig, stored.config["data"], "data").image_size
-    model = build_model(config, stored.classes, trained_size)
-    stored.load_into(model)
-    _check_size(model, size, trained_size)
-    log.info("Model: %s from %s, at %dx%d px.", config["name"], stored.path, *size)
-    return model
-
-
-def _check_size(model: torch.nn.Module, size: Size, trained_size: Size) -> None:
-    try:
-        with ops.backend("reference"), torch.no_grad():
-            model.eval()(torch.empty(0, 3, *size))
-    except RuntimeError as error:
-        raise UserError(
-            f"data.image_size={list(size)} is too small for the layers of a model that was "
-            f"trained at {list(trained_size)}. Raise it."
-        ) from error
 
 
 def _check_classes(stored: Stored, classes: Sequence[str]) -> None:
@@ -118,6 +96,17 @@ def _check_classes(stored: Stored, classes: Sequence[str]) -> None:
         )
     if unknown:
         log.warning("  The model does not know the classes %s, so they score 0.", unknown)
+
+
+def _judge(
+    metrics: dict[str, Any], truths: Sequence[Truth], detections: Sequence[Detections], voc07: bool
+) -> list[Judged]:
+    """Each image's verdicts. It adds the figures that validation does not compute."""
+    judged = [judge(*image) for image in zip(truths, detections, strict=True)]
+    metrics["best_f1"] = best_f1(curve(judged))
+    if voc07:
+        _add_voc07(metrics, truths, detections)
+    return judged
 
 
 def _add_voc07(

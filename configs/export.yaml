@@ -1,0 +1,21 @@
+defaults:
+  - _self_
+  - hydra_settings
+  - data: null # data=folder, say, replaces the checkpoint's data
+
+ckpt: null
+format: onnx # onnx or pt2
+nms: true # false gives every anchor's box and scores
+split: null # val, test or train: check on its first images; null generates some
+run_dir: null # a new or empty folder; null makes a dated one under runs/
+
+# ??? stands for the checkpoint's value.
+data:
+  root: ???
+  image_size: ???
+model:
+  postprocess:
+    score_threshold: ???
+    candidates_per_class: ???
+    nms_iou: ???
+    max_detections: ???

@@ -1,0 +1,25 @@
+"""Which class is taken for which."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedet.detection.matching import NO_OBJECT, Judged, assign, overlaps
+
+
+def confusion_matrix(images: Sequence[Judged], num_classes: int) -> NDArray[Any]:
+    """Counts [true, detected]. The last row has false boxes, and the last column missed objects.
+
+    The diagonal has the mAP's own hits. Only what these leave over is paired across classes.
+    """
+    matrix = np.zeros((num_classes + 1, num_classes + 1), dtype=np.int64)
+    for image in images:
+        overlap = overlaps(image.boxes, image.object_boxes) * image.missed
+        objects = np.where(image.hits, image.objects, assign(overlap * ~image.hits[:, None]))
+        true_labels = np.append(image.object_labels, num_classes)
+        np.add.at(matrix, (true_labels[objects], image.labels), 1)  # NO_OBJECT is the last
+        unseen = np.delete(image.object_labels, objects[objects != NO_OBJECT])
+        np.add.at(matrix[:, num_classes], unseen, 1)
+    return matrix

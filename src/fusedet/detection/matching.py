@@ -1,0 +1,81 @@
+"""Which detections find an object, by the rules of COCO's mAP at IoU 0.5."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fusedet.detection import boxes
+from fusedet.detection.structures import Detections, Truth
+
+MIN_IOU = 0.5
+_MAX_PER_CLASS = 100
+NO_OBJECT = -1
+
+
+class Judged(NamedTuple):
+    """One image's objects and detections, without those that count neither way."""
+
+    object_boxes: NDArray[Any]  # [M, 4]
+    object_labels: NDArray[Any]  # [M]
+    boxes: NDArray[Any]  # [D, 4], best first
+    scores: NDArray[Any]  # [D]
+    labels: NDArray[Any]  # [D]
+    objects: NDArray[Any]  # [D]: the one that it found, or NO_OBJECT
+
+    @property
+    def hits(self) -> NDArray[Any]:
+        return self.objects != NO_OBJECT
+
+    @property
+    def missed(self) -> NDArray[Any]:
+        return ~np.isin(np.arange(len(self.object_labels)), self.objects)
+
+    @property
+    def mistakes(self) -> int:
+        return int((~self.hits).sum() + self.missed.sum())
+
+    def above(self, score_threshold: float) -> "Judged":
+        """Better detections choose first, so dropping weaker ones changes no other verdict."""
+        kept = self.scores > score_threshold
+        return Judged(self.object_boxes, self.object_labels, *(c[kept] for c in self[2:]))
+
+
+def judge(truth: Truth, found: Detections) -> Judged:
+    """Crowds and difficult objects need not be found, and excuse the detections on them."""
+    order = found.scores.argsort(descending=True, stable=True)
+    corners, scores, labels = (column[order].numpy() for column in found)
+    overlap = overlaps(corners, truth.boxes, truth.crowd) * (labels[:, None] == truth.labels)
+    ignored = truth.crowd | truth.difficult
+    objects = assign(overlap[:, ~ignored])
+    unmatched = overlap[:, ignored] * (objects == NO_OBJECT)[:, None]
+    counted = assign(unmatched, reusable=truth.crowd[ignored]) == NO_OBJECT
+    for label in np.flatnonzero(np.bincount(labels) > _MAX_PER_CLASS):
+        counted[np.flatnonzero(labels == label)[_MAX_PER_CLASS:]] = False
+    detections = (column[counted] for column in (corners, scores, labels, objects))
+    return Judged(truth.boxes[~ignored], truth.labels[~ignored], *detections)
+
+
+def overlaps(
+    found: NDArray[Any], objects: NDArray[Any], crowd: NDArray[Any] | None = None
+) -> NDArray[Any]:
+    """IoU [D, M]. With a crowd, it is the share of the detection that lies inside."""
+    a, b = torch.tensor(found).double()[:, None], torch.tensor(objects).double()
+    if crowd is None:
+        return boxes.iou(a, b).numpy()
+    inside = (boxes.intersection(a, b) / boxes.area(a)).nan_to_num()
+    return np.where(crowd, inside.numpy(), boxes.iou(a, b).numpy())
+
+
+def assign(overlap: NDArray[Any], reusable: NDArray[Any] | None = None) -> NDArray[Any]:
+    """Each row in turn takes the free column that it overlaps most, or gets `NO_OBJECT`."""
+    taken = np.full(len(overlap), NO_OBJECT)
+    free = np.ones(overlap.shape[1], dtype=bool)
+    for row in np.flatnonzero((overlap >= MIN_IOU).any(axis=1)):
+        # COCO's tools give a tie to the last.
+        column = len(free) - 1 - (overlap[row] * free)[::-1].argmax()
+        if free[column] and overlap[row, column] >= MIN_IOU:
+            taken[row] = column
+            free[column] = reusable is not None and reusable[column]
+    return taken

@@ -1,0 +1,123 @@
+import json
+import re
+import shutil
+import sys
+
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+from fusedet import load
+from fusedet.deploy import pt2_file
+from fusedet.deploy.standalone import Standalone
+from fusedet.training.checkpoints import read_checkpoint
+from tests.cli.conftest import fusedet, metrics_of
+from tests.cli.test_eval import evaluate, shapes_folder
+from tests.cli.test_predict import read
+from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, edited, untrained
+from tests.programs import REPOSITORY, run_python
+
+IN_PYTHON, OPEN_ONNX, OPEN_PT2, DETECT = re.findall(
+    r"```python\n(.*?)```", (REPOSITORY / "docs" / "deploy.md").read_text(), re.DOTALL
+)
+
+
+def run_without(packages, *lines, cwd):
+    """What the lines' `result` is in a fresh process that cannot import the packages."""
+    start = f"import sys; sys.modules.update(dict.fromkeys({packages}))"
+    code = "\n".join([start, *lines, "print(json.dumps(result))"])
+    return json.loads(run_python(code, cwd=cwd).stdout.splitlines()[-1])
+
+
+def test_onnxruntime_alone_gives_the_checkpoints_map(tmp_path, trained, capsys):
+    fusedet("export", f"ckpt={trained}", "split=val", "run_dir=out")
+    assert "agrees with the checkpoint at batch sizes 1 and 3, in" in capsys.readouterr().out
+    folder = shapes_folder(trained) / "val"
+    labels = read(folder, "annotations")
+    paths = {entry["id"]: str(folder / entry["file_name"]) for entry in labels["images"]}
+    shutil.copy(paths[1], tmp_path / "out" / "photo.jpg")
+    everything = f"result = meta, [(i, *d) for i, p in {paths}.items() for d in detect(p, 0)]"
+    meta, found = run_without(
+        ["fusedet", "torch"], OPEN_ONNX, DETECT, everything, cwd=tmp_path / "out"
+    )
+    assert meta == read(tmp_path / "out", "metadata")
+    ids = {category["name"]: category["id"] for category in labels["categories"]}
+    results = [
+        {"image_id": i, "category_id": ids[name], "score": s, "bbox": [x, y, x1 - x, y1 - y]}
+        for i, name, s, (x, y, x1, y1) in found
+    ]
+    (tmp_path / "found.json").write_text(json.dumps(results))
+    files = ("predictions=found.json", f"annotations={folder / 'annotations.json'}")
+    scored, expected = evaluate(tmp_path / "scored", *files)["map"], metrics_of(trained)["map"]
+    print(scored, expected)
+    assert expected > 0.1
+    assert scored == pytest.approx(expected, abs=0.002)
+    assert str(REPOSITORY).encode() not in (tmp_path / "out" / "model.onnx").read_bytes()
+
+
+def test_torch_alone_runs_a_letterboxed_pt2_at_any_batch_size(tmp_path, trained, capsys):
+    names, source = ["größe", "$x$", "[b]"], read_checkpoint(trained).path
+    ckpt = edited(tmp_path / "best.ckpt", names, source, resize="letterbox")
+    fusedet("export", f"ckpt={ckpt}", "format=pt2", "run_dir=out")
+    photo = Image.open(min(shapes_folder(trained).glob("val/*.png")))
+    photo.crop((0, 16, 128, 112)).save("photo.jpg")
+    shutil.move("out/model.pt2", tmp_path)
+    sizes = "[run(np.zeros((n, 3, 64, 64), np.float32))[0].shape for n in (1, 2, 7)]"
+    lines = (OPEN_PT2, DETECT, f"result = meta['classes'], {sizes}, detect('photo.jpg', 0)[0]")
+    classes, shapes, best = run_without(["fusedet", "torchvision"], *lines, cwd=tmp_path)
+    assert classes == names
+    assert shapes == [[n, 200, 4] for n in (1, 2, 7)]
+
+    capsys.readouterr()
+    exec(IN_PYTHON, example := {})
+    assert capsys.readouterr().out.startswith(best[0])
+    # Pillow rounds its resized pixels to bytes, and the checkpoint's own preprocessing does not.
+    assert best[1] == pytest.approx(float(example["scores"][0]), abs=0.01)
+    assert best[2] == pytest.approx(example["boxes"][0].tolist(), abs=0.5)
+
+
+def test_without_nms_and_at_another_size(tmp_path):
+    settings = ("nms=false", "data.image_size=[72,96]")
+    fusedet("export", f"ckpt={TRAINED}", *settings, "run_dir=out")
+    session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx")
+    anchors = len(load(TRAINED, "cpu").model(torch.zeros(1, 3, 72, 96)).anchors)
+    assert {end.name: end.shape for end in session.get_inputs() + session.get_outputs()} == {
+        "images": ["batch", 3, 72, 96],
+        "boxes": ["batch", anchors, 4],
+        "scores": ["batch", anchors, 3],
+    }
+
+
+def test_a_classifier_gives_probabilities(tmp_path):
+    ckpt = untrained(tmp_path / "a.ckpt", *TINY_CLASSIFIER)
+    fusedet("export", f"ckpt={ckpt}", "format=pt2", "run_dir=out")
+    images = torch.randint(256, (5, 3, 64, 64)) / 255
+    (scores,) = pt2_file.runner((tmp_path / "out" / "model.pt2").read_bytes())(images)
+    for row, expected in zip(scores, load(ckpt, "cpu").predict(images), strict=True):
+        torch.testing.assert_close(row[expected.labels], expected.scores)
+
+
+def test_a_model_that_differs_is_not_written(refused, monkeypatch):
+    forward = Standalone.forward
+    monkeypatch.setattr(Standalone, "forward", lambda self, x: forward(self, x.flip(0)))
+    arguments = ("export", f"ckpt={TRAINED}", "format=pt2", "nms=false")
+    refused("differs from the checkpoint: at batch size 3", *arguments)
+
+
+def test_a_model_that_cannot_be_traced(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Standalone, "forward", lambda self, x: (x if x.sum() > 0 else -x,))
+    with pytest.raises(SystemExit):
+        fusedet("export", f"ckpt={TRAINED}", "format=pt2")
+    assert "Error: The model cannot be exported as pt2: " in capsys.readouterr().err
+    assert not any(tmp_path.iterdir())
+
+
+def test_onnxs_packages_are_named_when_they_are_missing(refused, monkeypatch):
+    monkeypatch.delitem(sys.modules, "fusedet.deploy.onnx_file", raising=False)
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    refused(r"needs the package onnx\. Run: pip install '\.\[onnx\]'", "export", f"ckpt={TRAINED}")
+
+
+def test_an_unknown_format(refused):
+    refused("format='tflite': it must be 'onnx' or 'pt2'", "export", "format=tflite")

@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from fusedet.detection.coco_metric import coco_metrics
+from fusedet.detection.curves import best_f1, curve
+from fusedet.detection.matching import judge
+from fusedet.training.eval_charts import confusion_chart
+from fusedet.training.eval_report import report_detections, worst_images
+from tests.detection.test_mistakes import CAT, at, image
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("classes", [["cat"], [r"$\nonsense{$", "_x", "猫\n\x1b", "long " * 40]])
+def test_any_name_is_drawn_as_plain_text(tmp_path, classes):
+    labels = range(len(classes))
+    truth, found = image([(at(n), n, "") for n in labels], [(at(n), n, 0.5) for n in labels])
+    judged = [judge(truth, found)]
+    metrics = coco_metrics([truth], [found], classes) | {"best_f1": best_f1(curve(judged))}
+    report_detections(tmp_path, judged, metrics)
+    for name in ("pr_curves", "confusion_matrix"):
+        assert np.ptp(Image.open(tmp_path / f"{name}.png").convert("RGB"), axis=2).max() > 50
+
+
+def test_of_very_many_classes_the_matrix_shows_the_confused_ones():
+    matrix, names = np.eye(300, dtype=int), [f"c{n}" for n in range(300)]
+    matrix[250, 299] = 7
+    axes = confusion_chart(matrix, names, names, "").axes[0]
+    assert [label.get_text() for label in axes.get_yticklabels()][97:] == ["c97", "c250", "c299"]
+    assert [text.get_position() for text in axes.texts if text.get_text() == "7"] == [(99, 98)]
+
+
+def test_the_worst_images_have_the_most_mistakes():
+    missing = [judge(*image([(at(n), CAT, "") for n in range(k)], [])) for k in (1, 0, 3, 2)]
+    assert worst_images(missing) == [2, 3, 0]
