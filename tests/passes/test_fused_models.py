@@ -6,12 +6,15 @@ import io
 import random
 import threading
 from collections import OrderedDict
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock
 
 import fusedet
@@ -206,7 +209,7 @@ def counts_its_calls(m, x):
 
 
 def keeps_a_history(m, x):
-    m.history.append(x.mean())
+    m.history.append(1)
     return m.inner(x) * len(m.history)
 
 
@@ -218,6 +221,27 @@ def stops_gradients(m, x):
 
 def fills_a_new_tensor(m, x):
     return m.inner(x) + torch.zeros(1, dtype=torch.float64).add_(x.sum())
+
+
+def freezes_for_a_moment(m, x):
+    training = m.norm.training
+    m.norm.eval()
+    y = m.norm(x)
+    m.norm.train(training)
+    return m.inner(y)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, dy: -dy)
+
+
+@dataclass
+class Squashed:
+    y: torch.Tensor
+
+    def __post_init__(self):
+        self.y = self.y.sigmoid()
 
 
 def forgives(m, x):
@@ -241,15 +265,62 @@ def forgives(m, x):
         (stops_gradients, "switches gradients"),
         (fills_a_new_tensor, "makes a tensor"),
         (forgives, "type"),
+        (freezes_for_a_moment, "changes its own attributes"),
+        (lambda m, x, reverse=Reversed.apply: reverse(m.inner(x)), "a backward of its own"),
+        (
+            lambda m, x: checkpoint(m.inner, x, use_reentrant=False, early_stop=False),
+            "checkpointing",
+        ),
+        (lambda m, x: m.inner(x) * m.generator.uniform(), "reads self.generator"),
     ],
 )
 def test_a_forward_that_a_graph_would_falsify_runs_as_written_around_fused_parts(forward, reason):
-    model = Written(forward, inner=BasicBlock(4, 4), calls=0, history=[])
+    model = Written(
+        forward, inner=BasicBlock(4, 4), calls=0, history=[], generator=np.random.default_rng(0)
+    )
     fused = checked_fuse(model, maps())
     report = passes.report(fused)
     assert reason in reasons(fused)[0]
     assert ("inner.conv1", "basic_block", None) in report.fused
     assert "batch_norm_apply" in kernels_of(fused)
+
+
+def test_a_result_that_processes_its_fields_does_so_once():
+    plain, (x,) = Written(lambda m, x: Squashed(m.norm(x))), maps()
+    torch.testing.assert_close(fusedet.fuse(copy.deepcopy(plain))(x).y, plain(x).y)
+
+
+def test_a_property_is_read_at_every_call():
+    clock = [1]
+
+    class Scheduled(Written):
+        epoch = property(lambda _: clock[0])
+
+    plain = Scheduled(lambda m, x: m.norm(x) * m.epoch)
+    fused = checked_fuse(plain, maps())
+    clock[0] = 2
+    assert_same(fused, plain, maps(), backward=False)
+
+
+def test_a_graph_from_a_call_without_gradients_does_not_serve_one_with():
+    plain = Written(stops_gradients, inner=BasicBlock(4, 4))
+    fused, inputs = fusedet.fuse(copy.deepcopy(plain)), maps()
+    with torch.no_grad():
+        assert_same(fused, plain, inputs, backward=False)
+    assert_same(fused, plain, inputs)
+
+
+def test_a_dtype_that_is_read_from_the_parameters_follows_them():
+    plain = Written(lambda m, x: m.norm(m.conv(x.to(next(m.parameters()).dtype))))
+    assert checked_fuse(plain, maps()).float()(*maps()).dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+def test_it_exports_and_traces():
+    plain, (x,) = BasicBlock(4, 4).double().eval(), maps()
+    fused = fusedet.fuse(copy.deepcopy(plain))
+    for program in (torch.export.export(fused, (x,)).module(), torch.jit.trace(fused, x)):
+        torch.testing.assert_close(program(x), plain(x))
 
 
 def test_numbers_keep_their_values_under_augmented_assignment():

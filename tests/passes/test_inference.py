@@ -94,6 +94,22 @@ def test_a_convolution_with_another_reader_is_not_folded():
     assert reasons(fused) == ["the convolution's result has another reader"]
 
 
+def test_a_filter_is_not_folded_with_another_norm_than_its_own():
+    model = Written(lambda m, x: [m.norm, m.other][m.k](m.conv(x)), other=nn.BatchNorm2d(4), k=0)
+    model(*maps())
+    fused = checked_inference(model, maps())
+    assert_ops(fused, fused_conv2d=1)
+    fused.k = model.k = 1
+    assert_same(fused, model.eval(), maps(), backward=False)
+
+
+def test_an_untraceable_parent_may_call_the_convolution_alone():
+    inner = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
+    model = Written(lambda m, x: (m.inner(x), m.inner[0](x)) if len(x) else x, inner=inner)
+    model(*maps())
+    assert passes.report(checked_inference(model, maps())).counts["folded norm"] == 1
+
+
 def test_an_option_that_skips_the_norm_still_does():
     class Optional(Written):
         def forward(self, x, raw=False):

@@ -5,6 +5,8 @@ import timm
 import torch
 from torch import nn
 from torchvision import models
+from torchvision.models.feature_extraction import create_feature_extractor
+from torchvision.ops import FrozenBatchNorm2d
 
 from fusedet import passes
 from tests.passes.support import assert_same, checked_inference, maps
@@ -42,6 +44,23 @@ def test_classifiers(make, counts):
     assert_same(fused, plain, inputs)
     folded = passes.report(checked_inference(plain, inputs)).counts
     assert folded["folded norm"] == sum(isinstance(m, nn.BatchNorm2d) for m in plain.modules())
+
+
+def test_frozen_norms():
+    plain, inputs = models.resnet18(norm_layer=FrozenBatchNorm2d).double(), maps(2, 3, 32, 32)
+    fused = passes.fuse(copy.deepcopy(plain))
+    assert passes.report(fused).counts == RESNET_18
+    assert_same(fused, plain, inputs)
+
+
+def test_a_feature_extractor_stays_in_evaluation_mode():
+    plain, inputs = (
+        create_feature_extractor(models.resnet18().double(), ["layer1"]),
+        maps(2, 3, 32, 32),
+    )
+    fused = passes.fuse(plain.eval(), inference=True)
+    assert_same(fused, plain, inputs, backward=False)
+    assert passes.report(fused).counts["folded norm"] == 5
 
 
 def test_ssdlite_is_fused_part_by_part():

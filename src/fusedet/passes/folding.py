@@ -9,7 +9,9 @@ from torch import Tensor, fx, nn
 
 from fusedet.passes.convolutions import why_unsupported
 from fusedet.passes.effects import is_question
-from fusedet.passes.rewrite import OTHER_READER, Rewrite
+from fusedet.passes.rewrite import Rewrite
+from fusedet.passes.spellings import layer_kind
+from fusedet.passes.tracing import has_optional_arguments
 
 _VECTORS = ("running_mean", "running_var", "weight", "bias")
 _GEOMETRY = ("stride", "padding", "dilation", "groups")
@@ -34,7 +36,7 @@ def shared_tensors(model: nn.Module) -> set[int]:
     return {address for address, count in counts.items() if count > 1}
 
 
-def store_folded_filters(rewrite: Rewrite, shared: set[int], keep_layers: bool) -> None:
+def store_folded_filters(rewrite: Rewrite, shared: set[int], is_whole_model: bool) -> None:
     """Changes the modules, so that every later trace finds the norms folded.
 
     Two layers become a convolution with a bias and a `FoldedNorm`. Where the written forward still
@@ -43,6 +45,7 @@ def store_folded_filters(rewrite: Rewrite, shared: set[int], keep_layers: bool) 
     for node in rewrite.nodes("identity"):
         node.replace_all_uses_with(rewrite.op(node).x)
         rewrite.graph.erase_node(node)
+    replace_layers = is_whole_model and _shows_every_use(rewrite)
     for conv, norm in _pairs(rewrite):
         filter_ = rewrite.filter_of(conv)
         if filter_ is None or _address(filter_) in shared or _why_not(rewrite, conv, norm):
@@ -56,14 +59,15 @@ def store_folded_filters(rewrite: Rewrite, shared: set[int], keep_layers: bool) 
             bias = (bias if shift is None else bias + shift).to(filter_.dtype)
             folded = torch.empty_like(filter_).copy_(filter_ * scale.view(-1, 1, 1, 1))
         alone = _address(mean) not in shared and _uses(rewrite, str(norm.target)) == 1
-        if conv_op.module and norm_op.module and alone and not keep_layers:
+        if conv_op.module and norm_op.module and alone and replace_layers:
             conv_op.module.weight = nn.Parameter(folded, filter_.requires_grad)
             conv_op.module.bias = nn.Parameter(bias, filter_.requires_grad)
             rewrite.root.set_submodule(str(norm.target), FoldedNorm(norm_op.module))
         else:
-            owner, name = _home_of_filter(rewrite, conv)
+            owner, name = _home_of(rewrite, conv, "weight")
             rewrite.root.get_submodule(owner).register_buffer(f"{name}_folded", folded)
             rewrite.root.get_submodule(owner).register_buffer(f"{name}_folded_bias", bias)
+            setattr(rewrite.root.get_submodule(owner), f"{name}_folded_with", _mark(rewrite, norm))
 
 
 def use_folded_filters(rewrite: Rewrite) -> None:
@@ -71,9 +75,10 @@ def use_folded_filters(rewrite: Rewrite) -> None:
         if reason := _why_not(rewrite, conv, norm):
             rewrite.note(norm, "folding", reason)
             continue
-        owner, name = _home_of_filter(rewrite, conv)
-        if not hasattr(rewrite.root.get_submodule(owner), f"{name}_folded"):
-            rewrite.note(norm, "folding", "the filter is shared, or the norm was training")
+        owner, name = _home_of(rewrite, conv, "weight")
+        folded_with = getattr(rewrite.root.get_submodule(owner), f"{name}_folded_with", None)
+        if folded_with != _mark(rewrite, norm):
+            rewrite.note(norm, "folding", "the filter is shared, or was not folded with this norm")
             continue
         op, path = rewrite.op(conv), f"{owner}.{name}_folded"
 
@@ -86,6 +91,20 @@ def use_folded_filters(rewrite: Rewrite) -> None:
         rewrite.replace([conv], F.conv2d, arguments, "folded norm")
 
 
+def _shows_every_use(rewrite: Rewrite) -> bool:
+    """An optional argument, or a norm that was not called, tells of another way through."""
+    model = rewrite.root.model
+    called = {rewrite.op(node).module for node in rewrite.nodes("batch_norm")}
+    norms = {module for module in model.modules() if layer_kind(module) == "batch_norm"}
+    return norms <= called and not has_optional_arguments(model)
+
+
+def _mark(rewrite: Rewrite, norm: fx.Node) -> tuple[nn.Module, str]:
+    """Where a norm's running mean lies. It names the norm in any region's graph, and in a copy."""
+    owner, name = _home_of(rewrite, norm, "running_mean")
+    return rewrite.root.get_submodule(owner), name
+
+
 def _pairs(rewrite: Rewrite) -> list[tuple[fx.Node, fx.Node]]:
     pairs = [(rewrite.op(norm).x, norm) for norm in rewrite.nodes("batch_norm")]
     return [(conv, norm) for conv, norm in pairs if rewrite.op(conv).kind == "conv2d"]
@@ -96,22 +115,22 @@ def _why_not(rewrite: Rewrite, conv: fx.Node, norm: fx.Node) -> str | None:
     if norm_op.args["training"] is not False or norm_op.args["running_mean"] is None:
         return "the norm uses the batch's statistics"
     if any(reader is not norm and not is_question(reader) for reader in conv.users):
-        return OTHER_READER.replace("its", "the convolution's")
+        return "the convolution's result has another reader"
     parts = [conv_op.args["weight"], conv_op.args["bias"], *list(norm_op.args.values())[1:]]
     if any(isinstance(rewrite.value(part), fx.Node) for part in parts):
         return "the forward computes its weights"
-    owner, name = _home_of_filter(rewrite, conv)
+    owner, name = _home_of(rewrite, conv, "weight")
     if _uses(rewrite, owner if conv_op.module else f"{owner}.{name}") > 1:
         return "the filter is shared"
-    return None if conv_op.module and norm_op.module else why_unsupported(conv_op)
+    return why_unsupported(conv_op)
 
 
-def _home_of_filter(rewrite: Rewrite, conv: fx.Node) -> tuple[str, str]:
-    """The path of its module, and its name there."""
-    op = rewrite.op(conv)
+def _home_of(rewrite: Rewrite, layer: fx.Node, argument: str) -> tuple[str, str]:
+    """The path of the module that holds one of a layer's tensors, and its name there."""
+    op = rewrite.op(layer)
     if op.module is not None:
-        return str(conv.target), "weight"
-    owner, _, name = op.args["weight"].target.rpartition(".")
+        return str(layer.target), argument
+    owner, _, name = op.args[argument].target.rpartition(".")
     return owner, name
 
 

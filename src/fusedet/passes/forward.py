@@ -1,7 +1,9 @@
 """A module's `forward` as a rewritten graph, which is made again when the module changes."""
 
+import enum
 import inspect
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -9,10 +11,11 @@ from torch import Tensor, fx, nn
 from torch.nn.modules import module as torch_module
 
 from fusedet.passes.pipeline import rewritten
-from fusedet.passes.tracing import PLAIN, ROOT, TENSOR, Call, UntraceableError, has_hooks
+from fusedet.passes.tracing import ROOT, TENSOR, Call, has_hooks
+from fusedet.passes.watch import MODULE_INTERNALS, PLAIN, UntraceableError, modes
 
 _KEPT_PROGRAMS = 8
-_TORCHS_OWN = frozenset(vars(nn.Module())) - {"training", "_compiled_call_impl"}
+_TORCHS_OWN = MODULE_INTERNALS - {"training", "_compiled_call_impl"}
 
 
 class _Program(NamedTuple):
@@ -38,7 +41,7 @@ class FusedForward:
         values = [*args, *kwargs.values()]
         tensors = [value for value in values if isinstance(value, Tensor)]
         plain = all(isinstance(value, (Tensor, *PLAIN)) for value in values)
-        if tensors and plain and not _has_global_hooks():
+        if tensors and plain and not (_has_global_hooks() or torch.jit.is_tracing()):
             named = tuple((name, _described(value)) for name, value in kwargs.items())
             run = self._program_for(Call(tuple(_described(value) for value in args), named))
             if run is not None:
@@ -53,26 +56,32 @@ class FusedForward:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(type(self.module).forward.__get__(self.module))
 
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export names the graph after it."""
+        return type(self.module).forward.__code__
+
     def _program_for(self, call: Call) -> Callable[..., Any] | None:
         if torch.compiler.is_compiling():
-            _prepare_while_compiling(self, call.args, call.kwargs)
-        state = _state_of(self.module)
-        for program in self._programs:
-            if program.call == call and program.state == state:
-                return program.run
-        if torch.compiler.is_compiling():
-            return None
-        # An attribute that changes at every step is not worth a trace each time.
-        if len(self._programs) == _KEPT_PROGRAMS and self._last_missed != (call, state):
-            self._last_missed = (call, state)
-            return None
-        return self.prepare(call)
+            _trace_while_compiling(self, call.args, call.kwargs)
+            program = self._known(call, _state_of(self.module))
+            return None if program is None else program.run
+        return self.traced(call)
 
-    def prepare(self, call: Call) -> Callable[..., Any] | None:
-        state = _state_of(self.module)
+    def _known(self, call: Call, state: list[Any]) -> _Program | None:
         for program in self._programs:
             if program.call == call and program.state == state:
-                return program.run
+                return program
+        return None
+
+    def traced(self, call: Call, always: bool = False) -> Callable[..., Any] | None:
+        state = _state_of(self.module)
+        if (program := self._known(call, state)) is not None:
+            return program.run
+        # An attribute that changes at every step is not worth a trace each time.
+        recurs, self._last_missed = self._last_missed == (call, state), (call, state)
+        if len(self._programs) == _KEPT_PROGRAMS and not (recurs or always):
+            return None
         run = self._compiled(call)
         self._programs = [_Program(call, state, run), *self._programs[: _KEPT_PROGRAMS - 1]]
         return run
@@ -96,8 +105,8 @@ def runnable(module: nn.Module, graph: fx.Graph) -> fx.GraphModule:
 
 # torch.compile runs this in place of tracing it.
 @torch.compiler.assume_constant_result
-def _prepare_while_compiling(forward: FusedForward, args: Any, kwargs: Any) -> bool:
-    return forward.prepare(Call(args, kwargs)) is not None
+def _trace_while_compiling(forward: FusedForward, args: Any, kwargs: Any) -> bool:
+    return forward.traced(Call(args, kwargs), always=True) is not None
 
 
 def _described(value: Any) -> Any:
@@ -115,7 +124,7 @@ def _has_global_hooks() -> bool:
 
 def _state_of(root: nn.Module) -> list[Any]:
     """All that a trace can have taken for granted."""
-    state: list[Any] = []
+    state: list[Any] = [modes()]
     waiting = [root]
     while waiting:
         module = waiting.pop()
@@ -124,7 +133,7 @@ def _state_of(root: nn.Module) -> list[Any]:
             if name not in _TORCHS_OWN:
                 state += (name, value if isinstance(value, PLAIN) else _frozen(value))
         for slots in (module._parameters, module._buffers):
-            state += [name for name, tensor in slots.items() if tensor is not None]
+            state += [(name, t.dtype, t.device) for name, t in slots.items() if t is not None]
         for name, child in module._modules.items():
             state += (name, child, type(child))
             if child is not None:
@@ -139,5 +148,5 @@ def _frozen(value: Any) -> Any:
         return [_frozen(entry) for entry in value]
     if isinstance(value, dict):
         return [(key, _frozen(entry)) for key, entry in value.items()]
-    # A graph reads a tensor by its name.
-    return TENSOR if isinstance(value, Tensor) else id(value)
+    # A forward that reads any other object has no graph.
+    return id(value) if callable(value) or isinstance(value, enum.Enum) else type(value)

@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from torch import nn
@@ -14,13 +15,13 @@ from fusedet.passes.pipeline import rewritten
 from fusedet.passes.rewrite import Rewrite
 from fusedet.passes.spellings import layer_kind
 from fusedet.passes.tracing import (
-    UntraceableError,
+    Call,
     has_foreign_forward,
-    has_optional_arguments,
     is_layer,
     trace,
     usual_call,
 )
+from fusedet.passes.watch import UntraceableError
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -40,11 +41,11 @@ def fuse(model: Model, inference: bool = False) -> Model:
                 "Call model.eval() first.",
                 stacklevel=2,
             )
-        model = copy.deepcopy(model)
+        model = _copy_of(model)
         shared = folding.shared_tensors(model)
-        for _, module, region in _regions(model, inference=None):
+        for path, region in list(_regions(model, _as_written)):
             if isinstance(region, Rewrite):
-                folding.store_folded_filters(region, shared, has_optional_arguments(module))
+                folding.store_folded_filters(region, shared, is_whole_model=not path)
     for module in model.modules():
         if _can_gain(module):
             module.forward = FusedForward(module, inference or _is_for_inference(module))
@@ -54,37 +55,43 @@ def fuse(model: Model, inference: bool = False) -> Model:
 def report(model: nn.Module) -> Report:
     """What `fuse` does with the model in its present mode, when it is called with tensors alone."""
     result = Report()
-    for path, _, region in _regions(model, _is_for_inference(model)):
+    for path, region in _regions(model, partial(rewritten, inference=_is_for_inference(model))):
         notes = region.report if isinstance(region, Rewrite) else Report(left=[region])
         for own, found in ((result.fused, notes.fused), (result.left, notes.left)):
             own += [n._replace(place=".".join(filter(None, (path, n.place)))) for n in found]
     return result
 
 
-def _regions(
-    module: nn.Module, inference: bool | None, path: str = ""
-) -> Iterator[tuple[str, nn.Module, Rewrite | Note]]:
-    """The largest modules that can be traced, and a note on each above them that cannot.
+def _copy_of(model: Model) -> Model:
+    """A copy of a `GraphModule` comes back in training mode."""
+    twin = copy.deepcopy(model).train(model.training)
+    training = {path: module.training for path, module in model.named_modules()}
+    for path, module in twin.named_modules():
+        module.training = training.get(path, module.training)
+    return twin
 
-    Their graphs are rewritten, unless `inference` is None.
-    """
+
+def _as_written(module: nn.Module, call: Call) -> Rewrite:
+    return Rewrite(module, trace(module, call))
+
+
+def _regions(
+    module: nn.Module, graph_of: Callable[[nn.Module, Call], Rewrite], path: str = ""
+) -> Iterator[tuple[str, Rewrite | Note]]:
+    """The largest modules that can be traced, and a note on each above them that cannot."""
     inner = dict(module.named_children())
     if has_foreign_forward(module):
-        yield path, module, Note("", "its forward", "it has been replaced")
+        yield path, Note("", "its forward", "it has been replaced")
     elif _can_gain(module):
-        call = usual_call(module)
         try:
-            if inference is None:
-                region = Rewrite(module, trace(module, call))
-            else:
-                region = rewritten(module, call, inference)
+            region = graph_of(module, usual_call(module))
         except UntraceableError as error:
-            yield path, module, Note("", "its forward", str(error))
+            yield path, Note("", "its forward", str(error))
         else:
             inner = region.called_whole()
-            yield path, module, region
+            yield path, region
     for name, child in inner.items():
-        yield from _regions(child, inference, f"{path}.{name}".lstrip("."))
+        yield from _regions(child, graph_of, f"{path}.{name}".lstrip("."))
 
 
 def _can_gain(module: nn.Module) -> bool:

@@ -6,9 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from fusedet.passes.rewrite import OTHER_READER, Rewrite
+from fusedet.passes.watch import under_autocast
 
 
 def merge_bias(rewrite: Rewrite) -> None:
+    if under_autocast():  # where the bias makes the sum float32
+        return
     for add in rewrite.nodes("add"):
         op = rewrite.op(add)
         _merge(rewrite, add, op.x, op.args["other"])

@@ -54,16 +54,18 @@ def addition_after(rewrite: Rewrite, norm: fx.Node) -> Addition | None:
 
 def _is_private(rewrite: Rewrite, value: fx.Node, writer: fx.Node) -> bool:
     """Whether nothing would notice if `writer` no longer wrote to `value`."""
-    for owner in effects.memory_of([value], rewrite.root):
-        if not isinstance(owner, fx.Node):
-            return False
-        made_here = owner.target in calls.ALL or effects.is_elementwise_or_pool(owner, rewrite.root)
-        for reader in owner.users.keys() - {writer}:
-            chained = reader <= value and effects.is_elementwise_or_pool(reader, rewrite.root)
-            made_here &= reader < writer and (chained or effects.is_fresh(reader, rewrite.root))
-        if not made_here:
-            return False
-    return True
+    root = rewrite.root
+
+    def is_done_with_it(reader: fx.Node) -> bool:
+        leads_to_value = reader <= value and effects.is_elementwise_or_pool(reader, root)
+        return reader < writer and (leads_to_value or effects.is_fresh(reader, root))
+
+    return all(
+        isinstance(owner, fx.Node)
+        and (owner.target in calls.ALL or effects.is_elementwise_or_pool(owner, root))
+        and all(map(is_done_with_it, owner.users.keys() - {writer}))
+        for owner in effects.memory_of([value], root)
+    )
 
 
 def _fuse(rewrite: Rewrite, norm: fx.Node) -> None:
@@ -77,7 +79,9 @@ def _fuse(rewrite: Rewrite, norm: fx.Node) -> None:
         return node in nodes
 
     addition = addition_after(rewrite, norm)
-    added: tuple[Any, ...] = addition[1:] if addition and take(addition.node, "add") else ()
+    added: tuple[Any, ...] = ()
+    if addition and take(addition.node, "add"):
+        added = (addition.residual, addition.into)
     activated = take(rewrite.only_reader(nodes[-1], *ACTIVATIONS), "activation")
     act = rewrite.op(nodes[-1]).kind if activated else "identity"
     readers = nodes[-1].users

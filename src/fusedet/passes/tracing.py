@@ -1,24 +1,23 @@
 """Tracing a module, and refusing one whose graph would not do what its `forward` does."""
 
-import builtins
 import inspect
 import operator
-import random
-import sys
 import threading
-from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
+from torchvision.ops import FrozenBatchNorm2d
+
+from fusedet.passes.watch import UntraceableError, modes, under_autocast, watched
 
 ROOT = "model"
 """A graph's targets start with this name, which stands for the traced module."""
 TENSOR = "<tensor>"
-PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
 _AUGMENTED = (
     "add",
@@ -36,10 +35,6 @@ _AUGMENTED = (
 _PLAIN_CONTAINERS = ("builtins", "torch.fx.immutable_collections")
 # torch.fx patches nn.Module for the whole process while it traces.
 _one_at_a_time = threading.RLock()
-
-
-class UntraceableError(Exception):
-    """Its message is the reason."""
 
 
 class Call(NamedTuple):
@@ -111,10 +106,10 @@ def _arguments(module: nn.Module) -> list[inspect.Parameter]:
 
 def trace(module: nn.Module, call: Call) -> fx.Graph:
     """The graph of one call, in the module's present mode. The module stays as it was."""
-    tracer = _Tracer(call)
-    with _one_at_a_time, _without_side_effects(module), _without_chance(), _no_type_tests():
+    tracer, holder = _Tracer(call), Holder(module)
+    with _one_at_a_time, watched(module, tracer.refuse):
         try:
-            graph = tracer.trace(Holder(module))
+            graph = tracer.trace(holder)
         except Exception as error:  # Someone's forward can fail on a proxy in any way.
             raise UntraceableError(tracer.refusal or _reason(error)) from error
     if tracer.refusal:  # which the forward has caught
@@ -138,7 +133,7 @@ class _Proxy(fx.Proxy):
         return _Attribute(self, name)
 
     @property
-    def keys(self) -> Any:  # type: ignore[override]
+    def keys(self) -> Any:
         return self.__getattr__("keys")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -167,9 +162,9 @@ class _Tracer(fx.Tracer):
     def __init__(self, call: Call) -> None:
         super().__init__()
         self.refusal: str | None = None
-        self._call, self._thread, self._modes = call, threading.get_ident(), _modes()
+        self._call, self._thread, self._scope = call, threading.get_ident(), _scope()
 
-    def refuse(self, reason: str) -> None:
+    def refuse(self, reason: str) -> NoReturn:
         self.refusal = self.refusal or reason
         raise UntraceableError(reason)
 
@@ -187,7 +182,7 @@ class _Tracer(fx.Tracer):
         def run() -> Any:
             if is_layer(module):
                 return self.create_proxy("call_module", ROOT, tuple(args), kwargs)
-            return type(module).forward(module, *args, **kwargs)
+            return _forward_of(module)(*args, **kwargs)
 
         return run, []
 
@@ -197,8 +192,7 @@ class _Tracer(fx.Tracer):
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:
             return forward(*args, **kwargs)
-        # Past a forward that is already fused, to the one that was written.
-        return super().call_module(m, type(m).forward.__get__(m), args, kwargs)
+        return super().call_module(m, _forward_of(m), args, kwargs)
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
         if threading.get_ident() != self._thread:
@@ -206,97 +200,39 @@ class _Tracer(fx.Tracer):
         return super().getattr(attr, attr_val, parameter_proxy_cache)
 
     def create_node(self, *args: Any, **kwargs: Any) -> fx.Node:
-        if _modes() != self._modes:
-            self.refuse("it switches gradients or autocast")
+        if _scope() != self._scope:
+            self.refuse("it switches gradients, autocast or checkpointing")
         node = super().create_node(*args, **kwargs)
         node.meta["place"] = node.target if node.op == "call_module" else self.scope.module_path
         return node
 
     def create_arg(self, a: Any) -> Any:
-        if isinstance(a, Tensor) and a not in self.tensor_attrs:
+        if isinstance(a, Tensor):
             if not any(a is own for own in (*self.root.parameters(), *self.root.buffers())):
                 self.refuse("it makes a tensor that depends on no argument")
         elif type(a) is OrderedDict:
             return self.create_node("call_function", OrderedDict, (self.create_arg({**a}),), {})
-        elif isinstance(a, dict | list) and type(a).__module__ not in _PLAIN_CONTAINERS:
+        elif (
+            isinstance(a, dict | list) and type(a).__module__ not in _PLAIN_CONTAINERS
+        ) or hasattr(type(a), "__post_init__"):
             self.refuse(f"it passes on a {type(a).__name__}")
         return super().create_arg(a)
 
 
-def _modes() -> tuple[Any, ...]:
-    casts = [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in ("cpu", "cuda")]
-    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *casts
+def _scope() -> tuple[Any, ...]:
+    """What a `with` block can change around an op. Checkpointing hooks the saved tensors."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return modes(), torch.is_inference_mode_enabled(), hooks
 
 
-@contextmanager
-def _no_type_tests() -> Iterator[None]:
-    """`isinstance(x, Tensor)` is false of a proxy, which would silently take the other branch."""
-    real = builtins.isinstance
-
-    def watching(value: Any, kinds: Any) -> bool:
-        if type(value) in (_Proxy, _Attribute):
-            caller = sys._getframe(1)
-            internal = caller.f_globals.get("__name__", "").partition(".")[0]
-            ours = internal in ("torch", "dataclasses") or caller.f_globals is globals()
-            if not ours or caller.f_code.co_name == "is_tensor":
-                value.tracer.refuse("it tests a value's type")
-        return real(value, kinds)
-
-    builtins.isinstance = watching
-    try:
-        yield
-    finally:
-        builtins.isinstance = real
+def _forward_of(module: nn.Module) -> Callable[..., Any]:
+    """The one that was written, even if the module is fused already."""
+    # Under autocast, its arithmetic gives another dtype than a norm does.
+    if type(module).forward is FrozenBatchNorm2d.forward and not under_autocast():
+        return partial(_frozen_norm, module)
+    return partial(type(module).forward, module)
 
 
-@contextmanager
-def _without_chance() -> Iterator[None]:
-    """A number that is drawn while tracing would be the same in every call."""
-    python, numpy, own = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        same = random.getstate() == python and torch.get_rng_state().equal(own)
-        same = same and all(map(np.array_equal, np.random.get_state(), numpy))
-        if not same:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_rng_state(own)
-    if not same:
-        raise UntraceableError("it draws random numbers outside the graph")
-
-
-@contextmanager
-def _without_side_effects(root: nn.Module) -> Iterator[None]:
-    """Undoes and refuses what a forward stores in its modules, since a graph would not."""
-    saved = [(c, c.copy()) for module in root.modules() for c in _containers(vars(module), 3)]
-    tensors = [t for c, _ in saved for t in _entries(c) if isinstance(t, Tensor)]
-    versions = _versions(tensors)
-    try:
-        yield
-    finally:
-        changed = [(now, before) for now, before in saved if not _same_entries(now, before)]
-        for container, before in changed:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(before)
-    if changed or _versions(tensors) != versions:
-        raise UntraceableError("it changes its own attributes")
-
-
-def _containers(value: Any, depth: int) -> Iterator[Any]:
-    if depth and isinstance(value, dict | list | set | deque):
-        yield value
-        for entry in _entries(value):
-            yield from _containers(entry, depth - 1)
-
-
-def _entries(container: Any) -> list[Any]:
-    return list(container.values() if isinstance(container, dict) else container)
-
-
-def _same_entries(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and all(map(operator.is_, _entries(a), _entries(b)))
-
-
-def _versions(tensors: list[Tensor]) -> list[int]:
-    return [t._version for t in tensors if not nn.parameter.is_lazy(t) and not t.is_inference()]
+def _frozen_norm(norm: Any, x: Tensor) -> Tensor:
+    vectors = (norm.running_mean, norm.running_var, norm.weight, norm.bias)
+    return F.batch_norm(x, *vectors, False, 0.0, norm.eps)
