@@ -3,14 +3,18 @@ import re
 import shutil
 import sys
 
+import numpy as np
 import onnxruntime
 import pytest
 import torch
 from PIL import Image
 
 from fusedet import load
+from fusedet.data.images import read_image
+from fusedet.data.render import IMAGENET_MEAN, IMAGENET_STD
 from fusedet.deploy import pt2_file
 from fusedet.deploy.standalone import Standalone
+from fusedet.detection.coco_metric import to_xywh
 from fusedet.training.checkpoints import read_checkpoint
 from tests.cli.conftest import fusedet, metrics_of
 from tests.cli.test_eval import evaluate, shapes_folder
@@ -30,27 +34,45 @@ def run_without(packages, *lines, cwd):
     return json.loads(run_python(code, cwd=cwd).stdout.splitlines()[-1])
 
 
+def assert_near_the_best(found, detector, path):
+    """The manual's lines resize with Pillow, and so see slightly other pixels."""
+    boxes, scores, labels = detector.predict(path, 0.01)
+    assert found[0] == detector.classes[labels[0]]
+    assert found[1] == pytest.approx(float(scores[0]), abs=0.01)
+    assert found[2] == pytest.approx(boxes[0].tolist(), abs=0.5)
+
+
 def test_onnxruntime_alone_gives_the_checkpoints_map(tmp_path, trained, capsys):
     fusedet("export", f"ckpt={trained}", "split=val", "run_dir=out")
     assert "agrees with the checkpoint at batch sizes 1 and 3, in" in capsys.readouterr().out
     folder = shapes_folder(trained) / "val"
     labels = read(folder, "annotations")
-    paths = {entry["id"]: str(folder / entry["file_name"]) for entry in labels["images"]}
-    shutil.copy(paths[1], tmp_path / "out" / "photo.jpg")
-    everything = f"result = meta, [(i, *d) for i, p in {paths}.items() for d in detect(p, 0)]"
-    meta, found = run_without(
-        ["fusedet", "torch"], OPEN_ONNX, DETECT, everything, cwd=tmp_path / "out"
-    )
-    assert meta == read(tmp_path / "out", "metadata")
+    detector, out = load(trained, "cpu"), tmp_path / "out"
+    paths = [folder / entry["file_name"] for entry in labels["images"]]
+    # Evaluation's own resizing. Pillow's rounds to bytes, which reorders a weak model's boxes.
+    normalised = detector.rendered([read_image(path) for path in paths]).numpy()
+    mean, std = (np.float32(values)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_STD))
+    np.save(out / "batch.npy", np.ascontiguousarray(normalised * std + mean))
+    shutil.copy(paths[0], out / "photo.jpg")
+    last = "result = meta, detect('photo.jpg', 0), [o.tolist() for o in run(np.load('batch.npy'))]"
+    meta, found, outputs = run_without(["fusedet", "torch"], OPEN_ONNX, DETECT, last, cwd=out)
+    assert meta == read(out, "metadata")
+    assert_near_the_best(found[0], detector, paths[0])
     ids = {category["name"]: category["id"] for category in labels["categories"]}
     results = [
-        {"image_id": i, "category_id": ids[name], "score": s, "bbox": [x, y, x1 - x, y1 - y]}
-        for i, name, s, (x, y, x1, y1) in found
+        {
+            "image_id": entry["id"],
+            "category_id": ids[meta["classes"][label]],
+            "bbox": [value * entry["width"] / meta["image_size"][1] for value in to_xywh(box)],
+            "score": score,
+        }
+        for entry, *columns in zip(labels["images"], *outputs, strict=True)
+        for box, score, label in zip(*columns, strict=True)
+        if label >= 0
     ]
     (tmp_path / "found.json").write_text(json.dumps(results))
     files = ("predictions=found.json", f"annotations={folder / 'annotations.json'}")
     scored, expected = evaluate(tmp_path / "scored", *files)["map"], metrics_of(trained)["map"]
-    print(scored, expected)
     assert expected > 0.1
     assert scored == pytest.approx(expected, abs=0.002)
     assert str(REPOSITORY).encode() not in (tmp_path / "out" / "model.onnx").read_bytes()
@@ -70,11 +92,9 @@ def test_torch_alone_runs_a_letterboxed_pt2_at_any_batch_size(tmp_path, trained,
     assert shapes == [[n, 200, 4] for n in (1, 2, 7)]
 
     capsys.readouterr()
-    exec(IN_PYTHON, example := {})
+    exec(IN_PYTHON, {})
     assert capsys.readouterr().out.startswith(best[0])
-    # Pillow rounds its resized pixels to bytes, and the checkpoint's own preprocessing does not.
-    assert best[1] == pytest.approx(float(example["scores"][0]), abs=0.01)
-    assert best[2] == pytest.approx(example["boxes"][0].tolist(), abs=0.5)
+    assert_near_the_best(best, load(ckpt, "cpu"), "photo.jpg")
 
 
 def test_without_nms_and_at_another_size(tmp_path):

@@ -103,6 +103,5 @@ def test_every_zoo_entry_exports(tmp_path, entry, format_):
     # Odd sides, so that pyramids are padded and the FPN's levels do not just double.
     checkpoint = untrained(tmp_path / "a.ckpt", f"model={entry}", size=(70, 99))
     agreement = export(fusedet.load(checkpoint, "cpu"), format_, nms=True).agreement
-    print(agreement)
     assert agreement.errors["scores"] < 1e-3
     assert agreement.detections or "classifier" in entry
