@@ -1,13 +1,20 @@
+import re
+
 import pytest
 import torch
 
-from fusedet.bench import generated_photos, operators, scale
+from fusedet.bench import fused_models, generated_photos, operators, scale
 from fusedet.bench.timing import Ratio, speedup, time_interleaved
 from fusedet.data import read_folder
 
 
 def test_ratios_are_taken_round_by_round():
     assert speedup([2, 30, 400, 5000, 60000], [2, 15, 100, 1000, 1000]) == Ratio(4, 2, 5)
+
+
+def test_the_benchmark_of_fused_models_runs(capsys):
+    fused_models.main(["mobilenet_v2", "--batch=2", "--size=32", "--rounds=2"])
+    assert len(re.findall(r"mobilenet_v2 .* \d+\.\d\dx", capsys.readouterr().out)) == 2
 
 
 def test_rounds_alternate_their_order():
