@@ -92,9 +92,40 @@ def test_gradients_tap_by_tap(target, batch, channels, sides, taps, geometry, dt
     assert "tapwise_backward" in called
 
 
-def test_any_number_of_threads_gives_the_same_gradients():
-    x, weight = randn(5, 192, 13, 13).requires_grad_(), randn(40, 192, 3, 3).requires_grad_()
-    y, upstream = ops.conv2d(x, weight, stride=2), randn(5, 40, 6, 6)
+@pytest.mark.parametrize("target", CPU_TARGETS, indirect=True)
+@settings(max_examples=25)
+@given(
+    # The widest take several blocks of channels, and the largest several runs of pixels.
+    channels=st.sampled_from([(1, 1), (3, 70), (24, 144), (144, 24), (330, 210), (256, 272)]),
+    sides=st.sampled_from([(16, 16), (17, 19), (41, 39)]),
+    learned=st.sampled_from([("x", "weight"), ("x",), ("weight",)]),
+    dtype=st.sampled_from([torch.float32, torch.float64]),
+    layout=support.layouts,
+    seed=support.seeds,
+)
+def test_a_pointwise_convolution(target, channels, sides, learned, dtype, layout, seed):
+    torch.manual_seed(seed)
+    given = {
+        "x": arranged(randn(2, channels[0], *sides, dtype=dtype), layout),
+        "weight": randn(*channels[::-1], 1, 1, dtype=dtype),
+    }
+
+    def operator(**inputs):
+        like = next(iter(inputs.values()))
+        return ops.conv2d(**{name: value.to(like) for name, value in given.items()} | inputs)
+
+    upstream = torch.randn_like(operator(**given))
+    with kernels_called() as called:
+        assert_parity(operator, {name: given[name] for name in learned}, upstream)
+    assert {"pointwise_forward", "pointwise_backward"} <= set(called)
+
+
+@pytest.mark.parametrize(("side", "taps", "stride"), [(13, 3, 2), (27, 1, 1)])
+def test_any_number_of_threads_gives_the_same_gradients(side, taps, stride):
+    x = randn(5, 192, side, side).requires_grad_()
+    weight = randn(40, 192, taps, taps).requires_grad_()
+    y = ops.conv2d(x, weight, stride=stride)
+    upstream = torch.randn_like(y)
     first, *others = support.with_each_thread_count(
         lambda: torch.autograd.grad(y, (x, weight), upstream, retain_graph=True)
     )

@@ -8,11 +8,11 @@ from tests.ops.support import arranged, randn
 from tests.programs import run_python
 from tests.targets import NEEDS_GPU
 
-ONE_DEVICE_ONLY = {"space_to_depth": "cuda"} | dict.fromkeys(
-    ("winograd_filter", "winograd_forward", "winograd_backward", "tapwise_backward"), "cpu"
-)
+ONE_DEVICE_ONLY = {"space_to_depth": "cuda"} | {
+    name: "cpu" for name in SCHEMAS if name.startswith(("winograd", "tapwise", "pointwise"))
+}
 # The arguments that set a size, which no other has to agree with.
-ANY_SIZE = {("render", 5), ("space_to_depth", 1)}
+ANY_SIZE = {("render", 5), ("space_to_depth", 1), ("pointwise_forward", 1)}
 
 
 def sample_arguments(device):
@@ -67,7 +67,10 @@ def cpu_convolution_arguments():
     ops.resolve_backend("cpu")
     spectra = kernels.winograd_filter(filter_, stats, vector)
     x_mask, y_mask = (torch.randint(256, (30, size), dtype=torch.uint8) for size in (2, 4))
+    one_tap = randn(32, 16, 1, 1)
     return {
+        "pointwise_forward": [(x, one_tap)],
+        "pointwise_backward": [(x, one_tap, y, True, True), (x, one_tap, y, False, True)],
         "tapwise_backward": [
             (x, filter_, y, [1, 1], [1, 1], [1, 1], True, True),
             (x, filter_, y, [2, 1], [0, 3], [1, 2], False, True),

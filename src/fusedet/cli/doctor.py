@@ -87,6 +87,6 @@ def _check_device(device: torch.device) -> bool:
             worst = max(found, key=lambda d: (not d.passes, d.error / d.allowed))
             verdict = "ok" if worst.passes else f"WRONG in {worst.name}"
             errors = f"error {worst.error:.1e} of {worst.allowed:.1e} allowed"
-            say(f"  {operator:18}{str(dtype).removeprefix('torch.'):10}{errors}  {verdict}")
+            say(f"  {operator:22}{str(dtype).removeprefix('torch.'):10}{errors}  {verdict}")
             healthy &= worst.passes
     return healthy

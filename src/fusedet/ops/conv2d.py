@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fusedet.ops import norm, tapwise, tensors, winograd
+from fusedet.ops import direct, norm, tensors, winograd
 from fusedet.ops.convolution import Convolution, checked_convolution
 from fusedet.ops.fixed_weights import made_once
 from fusedet.ops.norm import Upstream
@@ -100,7 +100,7 @@ class _Fused(torch.autograd.Function):
             y = winograd.forward(x, transformed, relu=relu)
             bias, act = None, "identity" if relu else act
         else:
-            y = channels_last(convolution.forward(x, weight))
+            y = direct.forward(convolution, x, weight)
         mask = None
         if bias is not None or act != "identity":
             mask = kernels.bias_act_(y, bias, norm.ACTIVATIONS.index(act), with_mask)
@@ -121,5 +121,5 @@ class _Fused(torch.autograd.Function):
             dsource, dweight = winograd.backward(Upstream(dy), None, x, weight, need_x, need_weight)
             dx = None if dsource is None else dsource.dy
         else:
-            dx, dweight = tapwise.backward(ctx.convolution, dy, x, weight, need_x, need_weight)
+            dx, dweight = direct.backward(ctx.convolution, dy, x, weight, need_x, need_weight)
         return dx, dweight, dbias, None, None, None

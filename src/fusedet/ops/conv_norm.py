@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedet.ops import norm, tapwise, winograd
+from fusedet.ops import direct, norm, winograd
 from fusedet.ops.convolution import Convolution
 from fusedet.ops.fixed_weights import made_once
 from fusedet.ops.norm import Normalized, Statistics, Upstream
 from fusedet.ops.schemas import kernels
-from fusedet.ops.tensors import channels_last
 from fusedet.ops.winograd import Source
 
 
@@ -45,7 +44,7 @@ def forward(layer: Layer, parameters: Parameters, source: Source) -> Normalized:
     convolution, statistics = layer
     filter_, weight, bias = parameters
     if not winograd.suits(convolution, source, filter_):
-        output = channels_last(convolution.forward(activated(source), filter_))
+        output = direct.forward(convolution, activated(source), filter_)
     elif statistics.suits_one_kernel():
         output, stats = winograd.forward_with_stats(
             source, winograd.transformed(filter_), statistics
@@ -95,7 +94,7 @@ def backward(
     if isinstance(source, Normalized):
         source, mask = norm.apply_norm(source, None, "relu", with_mask=True)
     dy, _ = norm.input_grad(upstream, output)
-    dx, dfilter = tapwise.backward(convolution, dy, source, filter_, *needs[:2])
+    dx, dfilter = direct.backward(convolution, dy, source, filter_, *needs[:2])
     if dx is not None and added is not None:
         if added.mask is None:
             dx += added.dy

@@ -164,8 +164,24 @@ _GEOMETRY = "int[] stride, int[] padding, int[] dilation"
     " -> (Tensor, Tensor)"
 )
 def tapwise_backward(x: Tensor, filter_: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    wanted = zip((x, filter_), others[-2:], strict=True)
+    return _convolution_grads(x, filter_, others[-2:])
+
+
+def _convolution_grads(x: Tensor, filter_: Tensor, needs: Sequence[bool]) -> tuple[Tensor, ...]:
+    wanted = zip((x, filter_), needs, strict=True)
     return tuple(_image_like(x, like.shape) if asked else x.new_empty(0) for like, asked in wanted)
+
+
+@_operator("(Tensor x, Tensor filter) -> Tensor")
+def pointwise_forward(x: Tensor, filter_: Tensor) -> Tensor:
+    return _image_like(x, (x.shape[0], filter_.shape[0], *x.shape[2:]))
+
+
+@_operator(
+    "(Tensor x, Tensor filter, Tensor dy, bool with_dx, bool with_dfilter) -> (Tensor, Tensor)"
+)
+def pointwise_backward(x: Tensor, filter_: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return _convolution_grads(x, filter_, others[-2:])
 
 
 @_operator(f"(Tensor x, Tensor filter, Tensor? bias, {_GEOMETRY}) -> Tensor")

@@ -1,6 +1,5 @@
-"""The gradients of the convolutions that Winograd's kernels do not take."""
+"""A wide convolution's gradients on the CPU, as one matrix product for each tap."""
 
-import torch
 from torch import Tensor
 
 from fusedet.ops import tensors
@@ -33,9 +32,7 @@ def backward(
 
 
 def _suits(convolution: Convolution, x: Tensor, filter_: Tensor) -> bool:
-    if tensors.kernel_family(x) != "cpu" or x.dtype not in (torch.float32, torch.float64):
-        return False
-    if convolution.groups > 1 or x.numel() == 0 or filter_.numel() == 0:
+    if convolution.groups > 1 or not tensors.suits_cpu_products(x, filter_):
         return False
     # A 1x1 convolution is one plain product already.
     inputs, pointwise = x.shape[1], filter_.shape[2:] == (1, 1)

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from fusedet.ops import tensors
@@ -40,11 +39,9 @@ def suits(convolution: Convolution, source: Source, filter_: Tensor) -> bool:
     """Whether the kernels take this convolution, and beat PyTorch's on it."""
     x = source.x if isinstance(source, Normalized) else source
     outputs, inputs, *taps = filter_.shape
-    if tensors.kernel_family(x) != "cpu" or x.dtype not in (torch.float32, torch.float64):
+    if convolution != _SAME_SIZE or taps != [3, 3] or not tensors.suits_cpu_products(x, filter_):
         return False
-    if convolution != _SAME_SIZE or taps != [3, 3]:
-        return False
-    if any(count == 0 or count % CHANNEL_MULTIPLE for count in (inputs, outputs)):
+    if inputs % CHANNEL_MULTIPLE or outputs % CHANNEL_MULTIPLE:
         return False
     return pays_off(values_per_channel(x.shape), inputs, outputs)
 

@@ -11,6 +11,8 @@ namespace {
 
 // Rows that are summed in Math<T> before their sums move to double.
 constexpr int64_t kRunRows = 32;
+// In values. The CPU's own prefetching falls behind while a run's sums are moved.
+constexpr int64_t kAhead = 1024;
 
 // Up to kWidth channels of one row.
 struct Span {
@@ -19,11 +21,13 @@ struct Span {
 
   template <typename T>
   FUSEDET_INLINE Vec<Math<T>> read(const void* matrix) const {
+    __builtin_prefetch(static_cast<const T*>(matrix) + offset + kAhead, 0, 2);
     return load(static_cast<const T*>(matrix) + offset, count);
   }
 
   template <typename T>
   FUSEDET_INLINE void write(void* matrix, const Vec<Math<T>>& values) const {
+    __builtin_prefetch(static_cast<T*>(matrix) + offset + kAhead, 0, 2);
     store(static_cast<T*>(matrix) + offset, values, count);
   }
 
@@ -116,19 +120,26 @@ void stats_as(const StatsParams& p) {
       return load_one(static_cast<const T*>(p.x) + row * channels + c);
     });
   }
-  // Welford's update, on the differences from the run's first row.
+  // Two passes down each column of the run, on the differences from its first row.
   const auto sum_run = [&](int64_t begin, int64_t end, M* means, M* squares) {
     auto pivot = read_row<T>(p.x, channels, begin);
-    for (int64_t row = begin + 1; row < end; ++row) {
-      const auto weight = Vec<M>::all(M(1) / M(row - begin + 1));
-      for_each_span(
-          channels, row, row + 1, [=, x = p.x, pivot = pivot.data()](Span span) FUSEDET_LAMBDA {
-            const Vec<M> mean = load(means + span.c);
-            const Vec<M> d = span.read<T>(x) - load(pivot + span.c) - mean, step = d * weight;
-            store(means + span.c, mean + step);
-            store(squares + span.c, load(squares + span.c) + d * (d - step));
-          });
-    }
+    const int64_t size = (end - begin) * channels;
+    for_each_vector(channels, [&](int64_t c, int count) FUSEDET_LAMBDA {
+      const T* column = static_cast<const T*>(p.x) + begin * channels + c;
+      const Vec<M> first = load(&pivot[c]);
+      Vec<M> mean = {}, sum = {};
+      for (int64_t i = 0; i < size; i += channels) {
+        __builtin_prefetch(column + size + i, 0, 2);
+        mean += load(column + i, count) - first;
+      }
+      mean = mean * Vec<M>::all(M(1) / M(end - begin));
+      for (int64_t i = 0; i < size; i += channels) {
+        const Vec<M> d = load(column + i, count) - first - mean;
+        sum += d * d;
+      }
+      store(means + c, mean);
+      store(squares + c, sum);
+    });
     return [=, &origin, pivot = std::move(pivot)](int64_t c) {
       return shifted({0, squares[c]}, double(end - begin), double(pivot[c]) - origin[c] + means[c]);
     };

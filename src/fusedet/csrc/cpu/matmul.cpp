@@ -100,12 +100,14 @@ void multiply_strip(Product<M> p, Upcoming& upcoming) {
 
 template <typename M>
 void multiply(const Product<M>& product, const Product<M>* next) {
-  constexpr int64_t kColumns = kVectors<M> * kWidth;
   Upcoming upcoming(next);
-  for (int64_t column = 0; column < product.columns; column += kColumns) {
+  for (int64_t column = 0, columns; column < product.columns; column += columns) {
+    // Strips of like widths, since a narrow last one would leave most registers idle.
+    const int64_t left = (product.columns - column) / kWidth;
+    columns = ceil_div(left, ceil_div(left, kVectors<M>)) * kWidth;
     for (int64_t k = 0; k < product.depth; k += kDepth) {
       Product<M> strip = product;
-      strip.columns = std::min(kColumns, product.columns - column);
+      strip.columns = columns;
       strip.depth = std::min(kDepth, product.depth - k);
       strip.a += k * product.a_depth_step;
       strip.b += k * product.b_pitch + column;

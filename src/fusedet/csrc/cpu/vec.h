@@ -82,6 +82,11 @@ class AlignedBuffer {
 template <typename T>
 FUSEDET_INLINE Vec<Math<T>> load(const T* source, int count = kWidth) {
   using V = Vec<Math<T>>;
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, float>) {
+    if (count < kWidth) return {_mm512_maskz_loadu_ps((1u << count) - 1, source)};
+  }
+#endif
   T padded[kWidth];
   if (count < kWidth) {
     std::memset(padded, 0, sizeof(padded));
@@ -95,6 +100,11 @@ FUSEDET_INLINE Vec<Math<T>> load(const T* source, int count = kWidth) {
 template <typename T>
 FUSEDET_INLINE void store(T* target, const Vec<Math<T>>& value, int count = kWidth) {
   using V = Vec<Math<T>>;
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, float>) {
+    if (count < kWidth) return _mm512_mask_storeu_ps(target, (1u << count) - 1, value.parts[0]);
+  }
+#endif
   T padded[kWidth];
   T* whole = count < kWidth ? padded : target;
 #pragma GCC unroll 8
