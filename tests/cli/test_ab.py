@@ -32,6 +32,7 @@ def test_the_default_report(tmp_path, device, capsys):
     assert report["agree"]
     assert report["agreement"]["gradients"]["largest_difference"] > 0
     assert report["setup"]["classes"] == 7
+    assert 0 < report["setup"]["parameters"] < report["setup"]["multiply_adds"]
     assert report["setup"]["captured"] == ["reference", "fused"] * (device.type == "cuda")
     assert Image.open(tmp_path / "ab" / "ab.png").width > 800
     assert "Training step, batch 4" in capsys.readouterr().out

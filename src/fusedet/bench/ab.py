@@ -14,6 +14,7 @@ from fusedet.bench import agreement, chart, end_to_end, torchvision_ssd
 from fusedet.bench.hardware import hardware
 from fusedet.bench.memory import peak_bytes
 from fusedet.bench.model_operators import operator_table
+from fusedet.bench.size import multiply_adds, parameter_count
 from fusedet.bench.timing import summary, time_interleaved
 from fusedet.bench.workload import PATHS, TrainingStep, Workload
 from fusedet.detection import MultiBoxLoss
@@ -153,9 +154,8 @@ def _time_steps(workload: Workload, asked: AbConfig, report: dict[str, Any]) -> 
         )
     report["peak_memory_mb"] = {}
     for path in PATHS:
-        step = TrainingStep(
-            workload, path, capture=False
-        )  # A graph's memory is set aside for good.
+        # Uncaptured, since a graph's memory is set aside for good.
+        step = TrainingStep(workload, path, capture=False)
         step()
         report["peak_memory_mb"][path] = (peak_bytes(step, device) + step.resident_bytes()) / 1e6
 
@@ -204,6 +204,8 @@ def _setup(workload: Workload, classes: int) -> dict[str, Any]:
         "image_size": config.data.image_size,
         "batch_size": config.data.batch_size,
         "classes": classes,
+        "parameters": parameter_count(workload.model),
+        "multiply_adds": multiply_adds(workload.model, workload.images),
         "precision": workload.precision,
         "hardware": hardware(workload.device),
         "torch": str(torch.__version__),

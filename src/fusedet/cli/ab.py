@@ -53,8 +53,13 @@ def _checkpoint_overrides(job: Job) -> dict[str, Any]:
 
 
 def _print(report: Mapping[str, Any]) -> None:
-    say(f"\n{describe(report['setup'])}", "bold")
-    if captured := report["setup"]["captured"]:
+    setup = report["setup"]
+    say(f"\n{describe(setup)}", "bold")
+    say(
+        f"{setup['parameters'] / 1e6:.1f} M parameters, and "
+        f"{amount(setup['multiply_adds'] / 1e9)} G multiply-adds per image."
+    )
+    if captured := setup["captured"]:
         say(f"Training steps captured as CUDA graphs: {', '.join(captured)}.")
     titles = timing_titles(report) | {"augmentation": "Files to a batch"}
     rows = []

@@ -43,8 +43,7 @@ def depthwise_conv2d(
 
     if not use_kernels(x.device):
         return convolution.forward(x, weight, bias)
-    bias = None if bias is None else bias.contiguous()
-    y = _Fused.apply(channels_last(x), weight.contiguous(), bias, convolution)
+    y = _Fused.apply(channels_last(x), weight.contiguous(), tensors.dense(bias), convolution)
     return tensors.in_layout_of(x, y)
 
 
