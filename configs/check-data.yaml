@@ -6,6 +6,7 @@ defaults:
   - optim: adamw
   - trainer: default
   - data: shapes
+  - optional schedule: ${data}_${model}
   - experiment: null
 
 run_dir: null # a new or empty folder; null makes a dated one under runs/

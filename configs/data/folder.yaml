@@ -20,10 +20,14 @@ decode: auto # where training decodes JPEG files: device, workers, or auto for a
 
 augment:
   mosaic: 0.0 # mosaic, crop, zoom_out and flip are probabilities
+  balance: 0.0 # from 0 to 1: how strongly a mosaic prefers images with rare classes
   crop: 1.0
   min_crop_side: 0.3
   zoom_out: 0.2
   max_zoom_out: 2.0
+  patch: 1.0 # train on this share of image_size's sides, with objects at their size
+  scale: [1.0, 1.0] # the range of a random magnification
+  max_aspect: 1.0 # the largest random change of the aspect ratio
   flip: 0.5
   brightness: 0.125
   contrast: 0.5

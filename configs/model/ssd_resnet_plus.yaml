@@ -13,6 +13,3 @@ neck:
 anchors:
   one_per_cell: true
   scales: [32, 64, 128, 192, 256, 288, 320]
-
-postprocess:
-  nms_iou: 0.6

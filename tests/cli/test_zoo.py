@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from fusedet.models import Detector
 from fusedet.training.checkpoints import read_checkpoint
 from tests.cli.conftest import LEARNING, fusedet, metrics_of, train
 from tests.cli.test_train import curves, last_weights
@@ -79,3 +80,34 @@ def test_a_detector_is_fine_tuned_on_other_classes(tmp_path, trained, shared_dat
     assert (
         "nothing that fits head.predictors.0, head.predictors.1, which" in capsys.readouterr().out
     )
+
+
+def test_a_model_trains_on_patches_and_is_scored_on_whole_images(tmp_path, monkeypatch):
+    seen, head_maps = set(), Detector.head_maps
+
+    def watched(model, images):
+        seen.update([(model.training, *images.shape[2:])] * len(images))
+        return head_maps(model, images)
+
+    monkeypatch.setattr(Detector, "head_maps", watched)
+    patches = ("data.image_size=[128,192]", "data.augment.patch=0.5", "data.augment.mosaic=0.5")
+    train(tmp_path / "run", *patches)
+    assert seen == {(True, 64, 96), (False, 128, 192)}
+    seen.clear()
+    fusedet("ab", "ckpt=run", "rounds=2", "trainer.accelerator=cpu", "run_dir=ab")
+    assert {size for size in seen if size[0]} == {(True, 64, 96)}
+    assert (False, 128, 192) in seen
+
+
+def test_a_patch_that_is_too_small_for_the_neck_is_refused(refused):
+    small = ("data.image_size=300", "data.augment.patch=0.3", *FEW_SHAPES)
+    refused("data.augment.patch gives 96x96 px, too few", "train", *small)
+
+
+def test_a_size_that_is_too_small_for_a_trained_neck_is_refused(tmp_path, refused, capsys):
+    unpadded = "model.neck.layers=[{middle:8,width:16,stride:2,padding:1}" + 4 * (
+        ",{middle:8,width:16,stride:1,padding:0}"
+    )
+    train(tmp_path / "run", f"{unpadded}]", "data.image_size=160")
+    capsys.readouterr()
+    refused("too small for the layers", "eval", "ckpt=run", "data.image_size=64")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,10 @@ from fusedet.data import read_folder
 from fusedet.data.augmentation import Augmentation
 from fusedet.data.batches import EpochSampler, Samples, collate
 from fusedet.data.framing import Framing
+from fusedet.data.mosaic import cumulative_odds
 from fusedet.data.render import IMAGENET_MEAN, IMAGENET_STD, render, to_pictures
 from fusedet.data.shapes import Shapes
+from fusedet.detection import Truth
 from tests.data.files import voc_xml, write
 
 GEOMETRY_ONLY = Augmentation(zoom_out=0.5, brightness=0, contrast=0, saturation=0, hue=0)
@@ -125,3 +129,57 @@ def test_a_mosaics_boxes_stay_on_their_objects(records, resize):
         assert (batch.targets.labels >= 0).sum() == sum(len(t.boxes) for s in pair for t in s.tiles)
     assert tile_counts == {1, 4}
     assert checked > 60
+
+
+PATCHES = GEOMETRY_ONLY.model_copy(update={"crop": 0, "zoom_out": 0, "patch": 0.5})
+
+
+@pytest.mark.parametrize("resize", ["stretch", "letterbox"])
+def test_a_patch_holds_a_box_that_stays_on_its_object(records, resize):
+    varied = PATCHES.model_copy(update={"scale": (0.4, 1.2), "max_aspect": 1.5})
+    samples = Samples(records, Framing((192, 256), resize), varied)
+    for epoch in range(25):
+        batch = collate([samples[epoch, 0], samples[epoch, 1]])
+        assert batch.size == (96, 128)
+        pictures = to_pictures(render(batch.sources, batch.size))
+        for picture, boxes in zip(pictures, batch.targets.boxes, strict=True):
+            white = Image.fromarray((picture[..., 0] > 180).numpy()).getbbox()
+            assert white == pytest.approx(boxes[0].tolist(), abs=1.5)
+
+
+@pytest.mark.parametrize("resize", ["stretch", "letterbox"])
+@pytest.mark.parametrize("scale", [1, 2])
+def test_a_patch_shows_objects_at_the_size_that_evaluation_does(records, resize, scale):
+    def source_pixels_per_input_pixel(augmentation, size):
+        window = Samples(records, Framing((200, 320), resize), augmentation)[0, 1].tiles[0].window
+        return np.abs(window[2:] - window[:2]) / size[::-1]
+
+    patches = PATCHES.model_copy(update={"scale": (scale, scale)})
+    np.testing.assert_allclose(
+        scale * source_pixels_per_input_pixel(patches, (96, 160)),
+        source_pixels_per_input_pixel(None, (200, 320)),
+    )
+
+
+def test_a_patch_is_never_tiny_nor_larger_than_the_input():
+    assert Augmentation(patch=0.01).patch_size((64, 300)) == (64, 64)
+    assert Augmentation(patch=0.99).patch_size((90, 448)) == (90, 448)
+    assert Augmentation().patch_size((300, 300)) == (300, 300)
+
+
+def test_a_balanced_mosaic_prefers_images_with_rare_classes(records):
+    common, rare = records
+    rare.truth.labels[:] = 1
+    empty = replace(common, truth=Truth(*(column[:0] for column in common.truth)))
+    odds = cumulative_odds([common] * 4 + [rare] + [empty] * 11, balance=0.5)
+    np.testing.assert_allclose(np.diff(odds, prepend=0) * 23, [2] * 4 + [4] + [1] * 11)
+
+    def share_of_rare(balance):
+        mosaics = Augmentation(mosaic=1, balance=balance)
+        samples = Samples([common] * 9 + [rare], Framing((64, 64)), mosaics)
+        samples.cache.open()
+        tiles = [tile for epoch in range(100) for tile in samples[epoch, 0].tiles[1:]]
+        return np.mean([tile.pixels.shape[0] > 90 for tile in tiles])
+
+    assert share_of_rare(0) == pytest.approx(0.1, abs=0.05)
+    assert share_of_rare(1) == pytest.approx(0.5, abs=0.08)

@@ -35,3 +35,16 @@ def test_mlperfs_rate_falls_at_epochs_40_and_50():
 def test_biases_do_not_decay_by_default():
     groups = optim.make_optimizer(torch.nn.Linear(3, 2), config(), fused=False).param_groups
     assert [(g["params"][0].dim(), g["weight_decay"]) for g in groups] == [(2, 0.05), (1, 0)]
+
+
+@pytest.mark.parametrize("name", ["adamw", "sgd"])
+def test_the_backbone_moves_at_its_share_of_the_rate(name):
+    model = torch.nn.ModuleDict({part: torch.nn.Linear(1, 1) for part in ("backbone", "head")})
+    for parameter in model.parameters():
+        parameter.data.zero_()
+        parameter.grad = torch.ones_like(parameter)
+    settings = config(f"optim={name}", "optim.backbone_lr_factor=0.25")
+    optimizer = optim.make_optimizer(model, settings, fused=False)
+    optim.set_rate(optimizer, 2.0)
+    optimizer.step()
+    assert [p.item() for p in model.parameters()] == pytest.approx([-0.5, -0.5, -2, -2])

@@ -202,10 +202,11 @@ def _setup(workload: Workload, classes: int) -> dict[str, Any]:
     return {
         "model": config.model["name"],
         "image_size": config.data.image_size,
+        "training_size": config.data.training_size,
         "batch_size": config.data.batch_size,
         "classes": classes,
         "parameters": parameter_count(workload.model),
-        "multiply_adds": multiply_adds(workload.model, workload.images),
+        "multiply_adds": multiply_adds(workload.model, workload.whole_images(1)),
         "precision": workload.precision,
         "hardware": hardware(workload.device),
         "torch": str(torch.__version__),

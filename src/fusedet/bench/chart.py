@@ -25,8 +25,10 @@ def timing_titles(report: Mapping[str, Any]) -> dict[str, str]:
 
 def describe(setup: Mapping[str, Any]) -> str:
     height, width = setup["image_size"]
+    patch = tuple(setup.get("training_size", (height, width)))
+    patches = "" if patch == (height, width) else f" (patches of {patch[0]}x{patch[1]})"
     return (
-        f"{setup['model']} at {height}x{width} px, {setup['classes']} classes, "
+        f"{setup['model']} at {height}x{width} px{patches}, {setup['classes']} classes, "
         f"{setup['precision']}, on {setup['hardware']}"
     )
 

@@ -69,7 +69,7 @@ def _bandwidth(device: torch.device) -> float:
 
 
 def _calls(workload: Workload) -> Iterator[_Call]:
-    size, batch = workload.config.data.image_size, workload.batch
+    size, batch = workload.config.data.training_size, workload.batch
     yield _Call(
         "augmentation",
         _sizes(workload.images),

@@ -63,7 +63,7 @@ def compare_augmentation(workload: Workload, rounds: int | None) -> dict[str, An
                 [samples[key] for key in batch_keys(samples, config.batch_size, next(starts))]
             )
             with ops.backend(path):
-                return render(to_device(batch, device).sources, config.image_size)
+                return render(to_device(batch, device).sources, config.training_size)
 
         return step
 
@@ -87,7 +87,7 @@ def _transform(config: DataConfig) -> v2.Transform:
             v2.RandomZoomOut(side_range=(1.0, augment.max_zoom_out), p=augment.zoom_out),
             v2.RandomApply([v2.RandomIoUCrop(min_scale=augment.min_crop_side)], p=augment.crop),
             v2.RandomHorizontalFlip(augment.flip),
-            v2.Resize(config.image_size),
+            v2.Resize(config.training_size),
             v2.SanitizeBoundingBoxes(),
             v2.ToImage(),
             v2.ToDtype(torch.float32, scale=True),

@@ -57,10 +57,12 @@ class Workload:
         batch = collate([samples[key] for key in batch_keys(samples, config.data.batch_size)])
         batch.targets.labels.clamp_(max=len(classes) - 1)
         batch = to_device(batch, device)
-        images = render(batch.sources, config.data.image_size)
+        images = render(batch.sources, config.data.training_size)
+        workload = cls(config, data, model.to(device).eval(), batch, images, precision)
         with torch.no_grad():  # so that every copy has its anchors, and is compiled only once
-            model.to(device).eval()(images[:1])
-        return cls(config, data, model, batch, images, precision)
+            model(images[:1])
+            model(workload.whole_images(1))
+        return workload
 
     @property
     def device(self) -> torch.device:
@@ -74,6 +76,10 @@ class Workload:
     def task(self) -> type[Task]:
         return TASKS[task_of(self.config.model)]
 
+    def whole_images(self, count: int) -> Tensor:
+        """At the size that the model is scored at, which may be more than training shows."""
+        return render(self.batch.sources, self.config.data.image_size)[:count]
+
     def autocast(self) -> torch.autocast:
         mixed = self.precision in _MIXED_DTYPES
         return torch.autocast(
@@ -84,7 +90,7 @@ class Workload:
         """The network alone, without decoding and NMS."""
         model: Any = copy.deepcopy(self.model).eval()
         network = torch.compile(model, dynamic=False) if compiled else model
-        batch, fixed = self.images[:images], ops.FixedWeights()
+        batch, fixed = self.whole_images(images), ops.FixedWeights()
 
         def step() -> object:
             with ops.backend(path), torch.no_grad(), self.autocast(), fixed:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fusedet.detection.structures import Size
 from fusedet.settings import Fraction, Settings
 
 Array = NDArray[Any]
@@ -14,20 +15,30 @@ Array = NDArray[Any]
 _CROP_TRIALS = 50
 # SSD picks one of these for each image. None leaves it whole, and 0 takes any crop.
 _CROP_MIN_IOUS = (None, 0.0, 0.1, 0.3, 0.5, 0.7, 0.9)
+# A patch's sides fit the coarsest stride, and its object lies at least this far inside.
+_PATCH_MULTIPLE, _MIN_PATCH_SIDE, _PATCH_MARGIN = 32, 64, 0.1
 _RGB_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _YIQ_TO_RGB = np.linalg.inv(_RGB_TO_YIQ)
 
 UNCHANGED_COLOUR = np.eye(3, 4)
+
+_Zoom = Annotated[float, Field(ge=1 / 16, le=16)]
 
 
 class Augmentation(Settings):
     """SSD's augmentation. `mosaic`, `crop`, `zoom_out` and `flip` are probabilities."""
 
     mosaic: Fraction = 0.0
+    balance: Fraction = 0.0
+    """How strongly a mosaic's further images are drawn from those with rare classes."""
     crop: Fraction = 1.0
     min_crop_side: Annotated[float, Field(gt=0, le=1)] = 0.3
     zoom_out: Fraction = 0.2
     max_zoom_out: Annotated[float, Field(ge=1, le=16)] = 2.0
+    patch: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the input's sides that training shows. Objects keep their size in pixels."""
+    scale: tuple[_Zoom, _Zoom] = (1.0, 1.0)
+    max_aspect: Annotated[float, Field(ge=1, le=4)] = 1.0
     flip: Fraction = 0.5
     brightness: Fraction = 0.125
     contrast: Fraction = 0.5
@@ -48,6 +59,37 @@ class Augmentation(Settings):
         if rng.random() < self.crop and min_iou is not None:
             return self._crop(rng, window, boxes, min_iou)
         return window
+
+    def patch_size(self, size: Size) -> Size:
+        """The size of training's input, for a network that is scored at `size`."""
+        if self.patch == 1:
+            return size
+        rounded = (round(side * self.patch / _PATCH_MULTIPLE) * _PATCH_MULTIPLE for side in size)
+        height, width = (max(side, _MIN_PATCH_SIDE) for side in rounded)
+        return min(height, size[0]), min(width, size[1])
+
+    def draw_patch(
+        self, rng: np.random.Generator, window: Array, boxes: Array, size: Size
+    ) -> Array:
+        """The part of `window` that fills a patch, if all of it would fill `size`.
+
+        It is scaled at random, and holds the centre of one of the boxes if there are any.
+        """
+        if (self.patch, self.scale, self.max_aspect) == (1, (1, 1), 1):
+            return window
+        scale = math.exp(rng.uniform(*sorted(np.log(self.scale))))
+        aspect = self.max_aspect ** (rng.uniform(-0.5, 0.5) * np.array([1, -1]))
+        whole = window[2:] - window[:2]
+        extent = whole * np.divide(self.patch_size(size), size)[::-1] * aspect / scale
+        # A patch lies within the image, or else around it.
+        shown = np.concatenate((window[:2].clip(min=0), window[2:].clip(max=1)))
+        low, high = np.sort([shown[:2], shown[2:] - extent], axis=0)
+        corner = rng.uniform(low, high)
+        if len(held := boxes[centres_inside(boxes, window)]):
+            centre = rng.choice(held).reshape(2, 2).mean(axis=0)
+            aimed = centre - rng.uniform(_PATCH_MARGIN, 1 - _PATCH_MARGIN, 2) * extent
+            corner = aimed.clip(low, high)
+        return np.concatenate((corner, corner + extent))
 
     def draw_colour(self, rng: np.random.Generator) -> Array:
         """An affine map [3, 4] of RGB values from 0 to 1."""

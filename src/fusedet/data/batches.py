@@ -1,7 +1,7 @@
 """Samples and batches. Both are functions of (seed, epoch, index), and of nothing else."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +14,12 @@ from fusedet.data.augmentation import UNCHANGED_COLOUR, Array, Augmentation
 from fusedet.data.framing import Frame, Framing
 from fusedet.data.image_cache import ImageCache
 from fusedet.data.images import Decoded, Jpeg, decode_image, kept_size, read_plain_jpeg
-from fusedet.data.mosaic import TILES, arrange_mosaic
+from fusedet.data.mosaic import arrange_mosaic, cumulative_odds, draw_others
 from fusedet.data.packed_records import PackedRecords
 from fusedet.data.records import Record
 from fusedet.data.render import Sources
 from fusedet.detection import Targets
-from fusedet.detection.structures import PADDING_LABEL
+from fusedet.detection.structures import PADDING_LABEL, Size
 
 Key = tuple[int, int]
 """(epoch, index)"""
@@ -39,6 +39,7 @@ class Tile(NamedTuple):
 class Sample(NamedTuple):
     tiles: list[Tile]
     record_index: int
+    size: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Batch(NamedTuple):
     indices: Tensor
     """[N]: each image's place among the records."""
     undecoded: Undecoded | None = None
+    size: Size | None = None
+    """What it is rendered at, if that is not the framing's size but a patch's."""
 
 
 class Samples(Dataset[Sample]):
@@ -80,6 +83,8 @@ class Samples(Dataset[Sample]):
         self.framing = framing
         self.augmentation = augmentation
         self.seed = seed
+        balance = augmentation.balance if augmentation and records else 0
+        self._odds = cumulative_odds(records, balance) if balance else None
 
     def __len__(self) -> int:
         return len(self.records)
@@ -94,19 +99,22 @@ class Samples(Dataset[Sample]):
         indices, records, frames = [index], [record], [self._draw_frame(rng, record, augmentation)]
         colour = augmentation.draw_colour(rng)
         if rng.random() < augmentation.mosaic:
-            indices += rng.integers(len(self), size=TILES - 1).tolist()
+            indices += draw_others(rng, len(self), self._odds)
             records += [self.records[other] for other in indices[1:]]
             frames += [self._draw_frame(rng, other, augmentation) for other in records[1:]]
             frames = arrange_mosaic(rng, frames)
         parts = zip(indices, records, frames, strict=True)
-        return Sample([self._tile(*part, colour) for part in parts], index)
+        return Sample([self._tile(*part, colour) for part in parts], index, frames[0].size)
 
     def _draw_frame(
         self, rng: np.random.Generator, record: Record, augmentation: Augmentation
     ) -> Frame:
-        window = augmentation.draw_window(rng, record.training_objects()[0])
+        boxes, size = record.training_objects()[0], self.framing.size
+        window = augmentation.draw_window(rng, boxes)
         flipped = rng.random() < augmentation.flip
-        return self.framing.frame((record.height, record.width), window, flipped)
+        frame = self.framing.frame((record.height, record.width), window, flipped)
+        patch = augmentation.draw_patch(rng, frame.window, boxes, size)
+        return replace(frame, window=patch, size=augmentation.patch_size(size))
 
     def _tile(self, index: int, record: Record, frame: Frame, colour: Array) -> Tile:
         path, size = record.path, self.framing.size
@@ -130,9 +138,8 @@ def collate(samples: Sequence[Sample]) -> Batch:
     tiles = [sample.tiles[0] for sample in samples]
     tiles += [tile for sample in samples for tile in sample.tiles[1:]]
     owners = [row for row, sample in enumerate(samples) for _ in sample.tiles[1:]]
-    return Batch(
-        _padded_sources(tiles, owners), _padded_targets(samples), indices, _undecoded(tiles)
-    )
+    sources, targets = _padded_sources(tiles, owners), _padded_targets(samples)
+    return Batch(sources, targets, indices, _undecoded(tiles), samples[0].size)
 
 
 def plain_sources(images: Sequence[Decoded], framing: Framing) -> Sources:

@@ -5,11 +5,32 @@ from dataclasses import replace
 
 import numpy as np
 
+from fusedet.data.augmentation import Array
 from fusedet.data.framing import Frame
+from fusedet.data.records import Record
 
 TILES = 4
 _CENTRE_RANGE = (0.3, 0.7)
 _SCALE_RANGE = (0.5, 1.0)
+
+
+def cumulative_odds(records: Sequence[Record], balance: float) -> Array:
+    """Rises to 1 by each record's chance, which is its rarest class's rarity to this power."""
+    present = [np.unique(record.truth.labels) for record in records]
+    images = np.bincount(np.concatenate(present).astype(int))
+    rarest = np.array([images[own].min() if len(own) else len(records) for own in present])
+    totals = np.cumsum((len(records) / rarest) ** balance)
+    return totals / totals[-1]
+
+
+def draw_others(rng: np.random.Generator, count: int, odds: Array | None) -> list[int]:
+    """The records for a mosaic's further tiles. Without `odds`, all `count` are equally likely."""
+    drawn = (
+        rng.integers(count, size=TILES - 1)
+        if odds is None
+        else odds.searchsorted(rng.random(TILES - 1))
+    )
+    return [int(index) for index in drawn]
 
 
 def arrange_mosaic(rng: np.random.Generator, frames: Sequence[Frame]) -> list[Frame]:

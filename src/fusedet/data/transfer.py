@@ -37,7 +37,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
             pixels = _with_decoded(pixels, batch.sources.sizes, batch.undecoded)
         hand_over.append(pixels)
     sources = Sources(pixels, *map(moved, batch.sources[1:]))
-    return Batch(sources, Targets(*map(moved, batch.targets)), batch.indices)
+    return Batch(sources, Targets(*map(moved, batch.targets)), batch.indices, size=batch.size)
 
 
 def _with_decoded(others: Tensor, sizes: Tensor, undecoded: Undecoded) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, Literal, cast, get_args
 
 import torch
 
+from fusedet import ops
 from fusedet.detection import AnchorSpec, Loss, Postprocess
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError, config_section
@@ -76,3 +77,16 @@ def build_classifier(config: Mapping[str, Any], num_classes: int, image_size: Si
     given = {"channels": backbone.feature_maps(image_size)[-1].channels, "num_classes": num_classes}
     head = build_part("model.head", settings.head, ClassifierHead, **given)
     return Classifier(backbone, head).to(memory_format=torch.channels_last)
+
+
+def takes_size(model: torch.nn.Module, size: Size) -> bool:
+    """Whether images of `size` are large enough for layers that were built for another."""
+    training = model.training
+    try:
+        with ops.backend("reference"), torch.no_grad():
+            model.eval()(torch.empty(0, 3, *size))
+    except (RuntimeError, ValueError):  # from PyTorch's layers, and from ours
+        return False
+    finally:
+        model.train(training)
+    return True

@@ -6,13 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from fusedet import ops
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
-from fusedet.models.build import build_model
+from fusedet.models.build import build_model, takes_size
 from fusedet.models.weight_files import (
     CHECKPOINT_SECTION,
     best_if_run,
@@ -81,17 +79,10 @@ def stored_model(stored: Stored, config: Mapping[str, Any], size: Size) -> nn.Mo
     # The layers and the anchors' shapes are those of the size that it was trained at.
     model = build_model(config, stored.classes, stored.image_size)
     stored.load_into(model)
-    _check_size(model, size, stored.image_size)
-    log.info("Model: %s from %s, at %dx%d px.", config["name"], stored.path, *size)
-    return model
-
-
-def _check_size(model: nn.Module, size: Size, trained_size: Size) -> None:
-    try:
-        with ops.backend("reference"), torch.no_grad():
-            model.eval()(torch.empty(0, 3, *size))
-    except RuntimeError as error:
+    if not takes_size(model, size):
         raise UserError(
             f"data.image_size={list(size)} is too small for the layers of a model that was "
-            f"trained at {list(trained_size)}. Raise it."
-        ) from error
+            f"trained at {list(stored.image_size)}. Raise it."
+        )
+    log.info("Model: %s from %s, at %dx%d px.", config["name"], stored.path, *size)
+    return model

@@ -9,7 +9,7 @@ from fusedet.data import DetectionData
 from fusedet.detection.anchor_fitting import fit_shapes
 from fusedet.errors import UserError
 from fusedet.models import Detector, load_pretrained
-from fusedet.models.build import build_model, task_of
+from fusedet.models.build import build_model, takes_size, task_of
 from fusedet.training.anchor_report import report_poor_fits, sample_boxes
 from fusedet.training.classification_task import ClassificationTask
 from fusedet.training.config import TrainConfig, with_overrides
@@ -43,6 +43,13 @@ def training_task(
     log.info(
         "Model: %s, %.1f M parameters, at %dx%d px.", model_config["name"], parameters / 1e6, *size
     )
+    if (patch := config.data.training_size) != size:
+        if not takes_size(model, patch):
+            raise UserError(
+                f"data.augment.patch gives {patch[0]}x{patch[1]} px, too few for the neck's last "
+                "layers. Raise it, or lower model.neck.max_levels."
+            )
+        log.info("  It trains on patches of %dx%d px.", *patch)
     facts = {}
     if isinstance(model, Detector):
         boxes = sample_boxes(data.splits["train"], config.data.framing)

@@ -73,6 +73,10 @@ class DataConfig(Selection):
         return {split: files for split in SPLITS if (files := getattr(self, split)) != SplitFiles()}
 
     @property
+    def training_size(self) -> Size:
+        return self.augment.patch_size(self.image_size)
+
+    @property
     def framing(self) -> Framing:
         return Framing(self.image_size, self.resize)
 
@@ -89,6 +93,7 @@ class OptimConfig(Settings):
     schedule: Literal["cosine", "step"]
     milestones: tuple[Fraction, ...]
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    backbone_lr_factor: Positive = 1.0
 
 
 class TrainerConfig(Settings):

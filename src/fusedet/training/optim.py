@@ -18,15 +18,30 @@ def can_fuse(device: torch.device, precision: str) -> bool:
 
 
 def make_optimizer(model: nn.Module, config: OptimConfig, fused: bool) -> torch.optim.Optimizer:
-    trainable = [p for p in model.parameters() if p.requires_grad]
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    by_factor: dict[float, list[nn.Parameter]] = {1.0: []}
+    for name, parameter in trainable.items():
+        factor = config.backbone_lr_factor if name.startswith("backbone.") else 1.0
+        by_factor.setdefault(factor, []).append(parameter)
     vector_decay = config.weight_decay if config.decay_norms_and_biases else 0.0
     groups = [
-        {"params": [p for p in trainable if p.dim() > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in trainable if p.dim() <= 1], "weight_decay": vector_decay},
+        {
+            "params": [p for p in parameters if (p.dim() > 1) == matrices],
+            "weight_decay": config.weight_decay if matrices else vector_decay,
+            "lr": config.lr * factor,
+            "lr_factor": factor,
+        }
+        for factor, parameters in by_factor.items()
+        for matrices in (True, False)
     ]
     if config.name == "sgd":
         return torch.optim.SGD(groups, config.lr, config.momentum, fused=fused or None)
     return torch.optim.AdamW(groups, config.lr, (config.momentum, 0.999), fused=fused or None)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group.get("lr_factor", 1.0)  # Not every checkpoint has it.
 
 
 def peak_rate(config: OptimConfig, images_per_step: int) -> float:

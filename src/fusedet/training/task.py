@@ -101,7 +101,7 @@ class Task(lightning.LightningModule, ABC):
         return self.model if self.average is None else self.average
 
     def images_of(self, batch: Batch) -> Tensor:
-        return render(batch.sources, self.data_config.image_size)
+        return render(batch.sources, batch.size or self.data_config.image_size)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         assert self.optim_config is not None
@@ -135,8 +135,7 @@ class Task(lightning.LightningModule, ABC):
         images = self.data_config.batch_size * trainer.world_size * accumulated
         peak = optim.peak_rate(self.optim_config, images)
         self.learning_rate = peak * optim.rate_factor(self.optim_config, step, total)
-        for group in trainer.optimizers[0].param_groups:
-            group["lr"] = self.learning_rate
+        optim.set_rate(trainer.optimizers[0], self.learning_rate)
 
     def on_train_epoch_start(self) -> None:
         self.losses.start_epoch()

@@ -1,0 +1,25 @@
+# @package _global_
+# Tuned on a few hundred images: docs/results.md says what each choice gave.
+data:
+  image_size: 448
+  augment:
+    mosaic: 0.8
+    balance: 0.5
+    crop: 0.0
+    zoom_out: 0.0
+    patch: 0.57 # 256 px, for a third of the work
+    scale: [0.8, 2.0] # A mosaic then shrinks its tiles by up to a half.
+    max_aspect: 1.5
+
+model:
+  backbone:
+    frozen_stages: 1
+
+optim:
+  lr: 3.0e-3
+  backbone_lr_factor: 0.4
+  ema: 0.995
+
+trainer:
+  max_epochs: 100
+  check_val_every_n_epoch: 5
