@@ -1,6 +1,5 @@
-"""Running a command under Hydra: its arguments, its errors and its sweeps."""
+"""Running a command under Hydra, once or as a sweep."""
 
-import difflib
 import math
 import os
 import re
@@ -14,36 +13,22 @@ from typing import Any
 import hydra
 import yaml
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fusedet.cli import sweep
 from fusedet.cli.console import quiet_libraries, set_up_console
-from fusedet.data.records import SPLITS
+from fusedet.cli.hydra_errors import CONFIGS, EXTRAS, explain
+from fusedet.cli.quoting import quote_path, quoted_text
 from fusedet.errors import UserError
 from fusedet.training.faults import faults_explained
 from fusedet.training.run_folder import choose_run_dir, is_follower
 
-CONFIGS = "fusedet.configs"
 # Another data set is still shown to a trained model as its own was.
 _PREPROCESSING = ("image_size", "resize")
-# The groups that need a plugin, with the extra that brings it.
-_EXTRAS = {"search": "search", "launcher": "slurm"}
 _STORED_SECTIONS = ("data", "model", "optim")
-_PATH_KEYS = (
-    "run_dir",
-    "resume",
-    "ckpt",
-    "source",
-    "predictions",
-    "annotations",
-    "data.root",
-    *(f"data.{split}.{part}" for split in SPLITS for part in ("images", "labels")),
-    "model.pretrained",
-)
 
 
 @dataclass(frozen=True)
@@ -73,8 +58,8 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
     if sweeping:
         asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]
         folder = choose_run_dir(asked[-1] if asked else None)
-        quoted.insert(_after_first_override(quoted), f"hydra.sweep.dir={_quoted(str(folder))}")
-    elif chosen := [a for a in arguments if a.partition("=")[0] in _EXTRAS]:
+        quoted.insert(_after_first_override(quoted), f"hydra.sweep.dir={quoted_text(str(folder))}")
+    elif chosen := [a for a in arguments if a.partition("=")[0] in EXTRAS]:
         raise UserError(f"{chosen[0]} is for sweeps. Add -m.")
     own_argv = sys.argv
     mistakes: list[UserError] = []
@@ -83,7 +68,7 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
         try:
             job = _job(config)
         except OmegaConfBaseException as error:
-            raise UserError(_explain(error, verb, quoted)) from error
+            raise UserError(explain(error, verb, quoted)) from error
         if sweeping:
             _check_one_process(job.values.get("trainer", {}))
         with faults_explained():
@@ -113,7 +98,7 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
         try:
             app()
         except (HydraException, OmegaConfBaseException) as error:
-            raise UserError(_explain(error, verb, quoted)) from error
+            raise UserError(explain(error, verb, quoted)) from error
         except yaml.YAMLError as error:
             cause = " ".join(str(error).split())
             raise UserError(f"A config is not valid YAML: {cause}. Correct it.") from error
@@ -137,19 +122,6 @@ def _check_one_process(trainer: Mapping[str, Any]) -> None:
         )
 
 
-def quote_path(argument: str, sweeping: bool) -> str:
-    """Quotes a path for Hydra, whose grammar refuses spaces, brackets and accents."""
-    key, _, value = argument.partition("=")
-    if key.lstrip("+") not in _PATH_KEYS or value.lower() in ("", "null", "true", "false"):
-        return argument
-    if value[0] == value[-1] and value[0] in "'\"":
-        return argument
-    if sweeping and key != "run_dir" and not Path(value).exists():
-        parts = [quote_path(f"{key}={part}", False).partition("=")[2] for part in value.split(",")]
-        return f"{key}={','.join(parts)}"
-    return f"{key}={_quoted(value)}"
-
-
 @contextmanager
 def _command_line(argv: list[str]) -> Iterator[None]:
     previous, sys.argv = sys.argv, argv
@@ -157,10 +129,6 @@ def _command_line(argv: list[str]) -> Iterator[None]:
         yield
     finally:
         sys.argv = previous
-
-
-def _quoted(text: str) -> str:
-    return QuotedString(text.replace("${", "\\${"), Quote.single).with_quotes()
 
 
 def _after_first_override(arguments: Sequence[str]) -> int:
@@ -184,47 +152,3 @@ def _job(config: DictConfig) -> Job:
             value = value.get(name) if isinstance(value, dict) else None
         overrides[key] = value
     return Job(values, overrides)
-
-
-def _explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
-    first_line = str(error).strip().partition("\n")[0]
-    if isinstance(error, OverrideParseException):
-        return (
-            f"{error.override} cannot be read. Write key=value, and quote a value with special "
-            "characters twice: key=\"'a b'\"."
-        )
-    if isinstance(error, MissingConfigException) and error.options:
-        group, _, option = str(error.missing_cfg_file).rpartition("/")
-        if group in ("hydra/sweeper", "hydra/launcher"):
-            extra = _EXTRAS["search" if "sweeper" in group else "launcher"]
-            return f"Hydra's plugin {option} is not installed. Run: pip install '.[{extra}]'"
-        return f"{group}={option} does not exist. Choose from: {', '.join(error.options)}."
-    if unknown := re.match(r"Could not override '([^']+)'", first_line):
-        close = difflib.get_close_matches(unknown[1], _known_keys(verb, arguments), n=1)
-        hint = f"Did you mean {close[0]}? " if close else ""
-        if unknown[1].startswith("trainer."):
-            hint += f"Another argument of Lightning's Trainer needs a plus: +{unknown[1]}=VALUE. "
-        return f"There is no key {unknown[1]}. {hint}--help lists the keys."
-    if first_line.startswith("Ambiguous value"):
-        return f"{first_line}. Add -m to sweep over the values, or put a list in [brackets]."
-    return f"{first_line} (--help lists the keys.)"
-
-
-def _known_keys(verb: str, arguments: Sequence[str]) -> list[str]:
-    """The keys of the config with the groups that the user chose."""
-    groups = [
-        a for a in arguments if re.fullmatch(r"(model(/\w+)?|data|optim|trainer|experiment)=\w+", a)
-    ]
-    with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
-        try:
-            config = hydra.compose(verb, groups)
-        except HydraException:
-            config = hydra.compose(verb)
-    return list(_dotted_keys(OmegaConf.to_container(config)))
-
-
-def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
-    if isinstance(node, Mapping):
-        for key, value in node.items():
-            yield prefix + key
-            yield from _dotted_keys(value, f"{prefix}{key}.")
