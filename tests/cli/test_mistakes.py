@@ -23,6 +23,8 @@ from tests.configs import FEW_SHAPES, TINY
         ("data.batch_size=0", "data.batch_size=0: it must be greater than 0"),
         ("data.image_size=32", "data.image_size=32: .*at least 64"),
         ("data.image_size=64,96", "Add -m to sweep"),
+        ("data.augment.scale=1.5", r"data.augment.scale=1.5: it must be \[lowest, highest\]"),
+        ("data.augment.patch=256", "data.augment.patch=256: it must be less than or equal to 1"),
         ("data.root=somewhere", "Add data=folder"),
         ("ops=fast", "ops='fast': it must be 'auto', 'fused' or 'reference'"),
         ("optim.lr=high", "optim.lr='high': it must be a valid number"),

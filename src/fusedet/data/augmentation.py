@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from fusedet.detection.structures import Size
 from fusedet.settings import Fraction, Settings
@@ -25,6 +25,12 @@ UNCHANGED_COLOUR = np.eye(3, 4)
 _Zoom = Annotated[float, Field(ge=1 / 16, le=16)]
 
 
+def _as_range(value: Any) -> Any:
+    if not (isinstance(value, list | tuple) and len(value) == 2):
+        raise ValueError("it must be [lowest, highest]")
+    return value
+
+
 class Augmentation(Settings):
     """SSD's augmentation. `mosaic`, `crop`, `zoom_out` and `flip` are probabilities."""
 
@@ -37,7 +43,7 @@ class Augmentation(Settings):
     max_zoom_out: Annotated[float, Field(ge=1, le=16)] = 2.0
     patch: Annotated[float, Field(gt=0, le=1)] = 1.0
     """The share of the input's sides that training shows. Objects keep their size in pixels."""
-    scale: tuple[_Zoom, _Zoom] = (1.0, 1.0)
+    scale: Annotated[tuple[_Zoom, _Zoom], BeforeValidator(_as_range)] = (1.0, 1.0)
     max_aspect: Annotated[float, Field(ge=1, le=4)] = 1.0
     flip: Fraction = 0.5
     brightness: Fraction = 0.125
