@@ -10,6 +10,7 @@ data:
     patch: 0.57 # 256 px, for a third of the work
     scale: [0.8, 2.0] # A mosaic then shrinks its tiles by up to a half.
     max_aspect: 1.5
+    plain_share: 0.15
 
 model:
   backbone:

@@ -99,6 +99,20 @@ def test_a_model_trains_on_patches_and_is_scored_on_whole_images(tmp_path, monke
     assert (False, 128, 192) in seen
 
 
+@pytest.mark.parametrize("length", ["trainer.max_epochs=4", "trainer.max_steps=12"])
+def test_the_last_epochs_show_whole_images(tmp_path, monkeypatch, length):
+    seen, losses = [], Detector.losses
+
+    def watched(model, images, targets):
+        seen.append(images.shape[2])
+        return losses(model, images, targets)
+
+    monkeypatch.setattr(Detector, "losses", watched)
+    patches = ("data.image_size=128", "data.augment.patch=0.5", "data.augment.plain_share=0.25")
+    train(tmp_path / "run", *patches, "trainer.max_epochs=99", length)
+    assert seen == [64] * 9 + [128] * 3
+
+
 def test_a_patch_that_is_too_small_for_the_neck_is_refused(refused):
     small = ("data.image_size=300", "data.augment.patch=0.3", *FEW_SHAPES)
     refused("data.augment.patch gives 96x96 px, too few", "train", *small)

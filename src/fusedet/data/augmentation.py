@@ -1,7 +1,7 @@
 """Drawing an image's crop, zoom, flip and colour. `render` applies them to a whole batch."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,11 +45,18 @@ class Augmentation(Settings):
     """The share of the input's sides that training shows. Objects keep their size in pixels."""
     scale: Annotated[tuple[_Zoom, _Zoom], BeforeValidator(_as_range)] = (1.0, 1.0)
     max_aspect: Annotated[float, Field(ge=1, le=4)] = 1.0
+    plain_share: Fraction = 0.0
+    """The share of a run's epochs, at its end, that get `plain()`."""
     flip: Fraction = 0.5
     brightness: Fraction = 0.125
     contrast: Fraction = 0.5
     saturation: Fraction = 0.5
     hue: Annotated[float, Field(ge=0, le=0.5)] = 0.05
+
+    def plain(self) -> Self:
+        """Without mosaics and patches, so that a model also learns what whole images look like."""
+        whole = {"mosaic": 0.0, "patch": 1.0, "scale": (1.0, 1.0), "max_aspect": 1.0}
+        return self.model_copy(update=whole)
 
     def draw_window(self, rng: np.random.Generator, boxes: Array) -> Array:
         """The part of the image to show, as corners. It and `boxes` are in fractions of the image.

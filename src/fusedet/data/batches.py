@@ -83,6 +83,7 @@ class Samples(Dataset[Sample]):
         self.framing = framing
         self.augmentation = augmentation
         self.seed = seed
+        self.first_plain_epoch: int | None = None
         balance = augmentation.balance if augmentation and records else 0
         self._odds = cumulative_odds(records, balance) if balance else None
 
@@ -95,6 +96,8 @@ class Samples(Dataset[Sample]):
         if augmentation is None:
             frame = self.framing.frame((record.height, record.width))
             return Sample([self._tile(index, record, frame, UNCHANGED_COLOUR)], index)
+        if self.first_plain_epoch is not None and epoch >= self.first_plain_epoch:
+            augmentation = augmentation.plain()
         rng = np.random.default_rng([self.seed, epoch, index])
         indices, records, frames = [index], [record], [self._draw_frame(rng, record, augmentation)]
         colour = augmentation.draw_colour(rng)

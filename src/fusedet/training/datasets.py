@@ -42,6 +42,10 @@ class Loaders(lightning.LightningDataModule):
         if wanted and not has_device_decoder():
             log.warning("This torchvision cannot decode JPEG files, so the workers do it.")
         self._open_caches(processes=self.trainer.num_devices)
+        epochs = self._epoch_count(self.trainer)
+        if plain := round(self.config.augment.plain_share * epochs):
+            self.train_samples.first_plain_epoch = epochs - plain
+            log.info("From epoch %d it trains on whole images.", epochs - plain + 1)
 
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
@@ -55,9 +59,7 @@ class Loaders(lightning.LightningDataModule):
         return self._loader(self.val_samples, shuffle=False)
 
     def check_validation_interval(self, trainer: lightning.Trainer) -> None:
-        interval, limit = trainer.val_check_interval, trainer.limit_train_batches
-        batches = self._batch_count(trainer, self.train_samples)
-        limited = min(limit, batches) if isinstance(limit, int) else int(limit * batches)
+        interval, limited = trainer.val_check_interval, self._batches_per_epoch(trainer)
         if isinstance(interval, int) and interval > limited:
             raise UserError(
                 f"trainer.val_check_interval={interval}, but an epoch has {limited} batches. "
@@ -85,6 +87,17 @@ class Loaders(lightning.LightningDataModule):
                 log.info(
                     "The %s images are not cached. That takes data.cache_gb=%s.", split, enough
                 )
+
+    def _epoch_count(self, trainer: lightning.Trainer) -> int:
+        epochs = trainer.max_epochs or 1
+        if trainer.max_steps <= 0:
+            return epochs
+        steps = math.ceil(self._batches_per_epoch(trainer) / trainer.accumulate_grad_batches)
+        return min(epochs, math.ceil(trainer.max_steps / steps))
+
+    def _batches_per_epoch(self, trainer: lightning.Trainer) -> int:
+        limit, batches = trainer.limit_train_batches, self._batch_count(trainer, self.train_samples)
+        return min(limit, batches) if isinstance(limit, int) else int(limit * batches)
 
     def _batch_count(self, trainer: lightning.Trainer, samples: Samples) -> int:
         return math.ceil(len(samples) / trainer.world_size / self.config.batch_size)
