@@ -1,5 +1,5 @@
 # @package _global_
-# Tuned on a few hundred images: docs/results.md says what each choice gave.
+# Tuned on a few hundred images: docs/results.md says what was tried.
 data:
   image_size: 448
   augment:
