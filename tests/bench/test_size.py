@@ -2,7 +2,8 @@ import torch
 import torchvision
 
 from fusedet import nn
-from fusedet.bench.size import multiply_adds, parameter_count
+from fusedet.bench.size import multiply_adds
+from fusedet.models.build import parameter_count
 
 
 def test_resnet18_has_torchvisions_published_size():

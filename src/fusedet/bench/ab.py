@@ -14,12 +14,12 @@ from fusedet.bench import agreement, chart, end_to_end, torchvision_ssd
 from fusedet.bench.hardware import hardware
 from fusedet.bench.memory import peak_bytes
 from fusedet.bench.model_operators import operator_table
-from fusedet.bench.size import multiply_adds, parameter_count
+from fusedet.bench.size import multiply_adds
 from fusedet.bench.timing import summary, time_interleaved
 from fusedet.bench.workload import PATHS, TrainingStep, Workload
 from fusedet.detection import MultiBoxLoss
 from fusedet.errors import UserError
-from fusedet.models.build import task_of
+from fusedet.models.build import parameter_count, task_of
 from fusedet.settings import Settings
 from fusedet.training import fit
 from fusedet.training.assembly import training_task

@@ -1,4 +1,4 @@
-"""How large a model is, whatever runs it."""
+"""How much arithmetic a model needs, whatever runs it."""
 
 import copy
 
@@ -7,10 +7,6 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusedet import ops
-
-
-def parameter_count(model: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in model.parameters())
 
 
 def multiply_adds(model: nn.Module, images: Tensor) -> int:

@@ -60,7 +60,7 @@ class Batch(NamedTuple):
     """[N]: each image's place among the records."""
     undecoded: Undecoded | None = None
     size: Size | None = None
-    """What it is rendered at, if that is not the framing's size but a patch's."""
+    """What training renders it at. Without augmentation it is None, for the framing's size."""
 
 
 class Samples(Dataset[Sample]):

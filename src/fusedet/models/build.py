@@ -79,6 +79,10 @@ def build_classifier(config: Mapping[str, Any], num_classes: int, image_size: Si
     return Classifier(backbone, head).to(memory_format=torch.channels_last)
 
 
+def parameter_count(model: torch.nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
 def takes_size(model: torch.nn.Module, size: Size) -> bool:
     """Whether images of `size` are large enough for layers that were built for another."""
     training = model.training

@@ -75,7 +75,7 @@ def read_checkpoint(path: Path) -> Stored:
 
 
 def stored_model(stored: Stored, config: Mapping[str, Any], size: Size) -> nn.Module:
-    """The checkpoint's model under `config`, for images of `size`."""
+    """The checkpoint's model under `config`, for images of `size`, in evaluation mode."""
     # The layers and the anchors' shapes are those of the size that it was trained at.
     model = build_model(config, stored.classes, stored.image_size)
     stored.load_into(model)
@@ -85,4 +85,4 @@ def stored_model(stored: Stored, config: Mapping[str, Any], size: Size) -> nn.Mo
             f"trained at {list(stored.image_size)}. Raise it."
         )
     log.info("Model: %s from %s, at %dx%d px.", config["name"], stored.path, *size)
-    return model
+    return model.eval()

@@ -9,7 +9,7 @@ from fusedet.data import DetectionData
 from fusedet.detection.anchor_fitting import fit_shapes
 from fusedet.errors import UserError
 from fusedet.models import Detector, load_pretrained
-from fusedet.models.build import build_model, takes_size, task_of
+from fusedet.models.build import build_model, parameter_count, takes_size, task_of
 from fusedet.training.anchor_report import report_poor_fits, sample_boxes
 from fusedet.training.classification_task import ClassificationTask
 from fusedet.training.config import TrainConfig, with_overrides
@@ -39,7 +39,7 @@ def training_task(
     model_config, size = config.model, config.data.image_size
     torch.manual_seed(config.seed)
     model = build_model(model_config, data.classes, size)
-    parameters = sum(parameter.numel() for parameter in model.parameters())
+    parameters = parameter_count(model)
     log.info(
         "Model: %s, %.1f M parameters, at %dx%d px.", model_config["name"], parameters / 1e6, *size
     )
