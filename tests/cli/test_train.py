@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 
@@ -130,7 +131,18 @@ def test_early_stopping(tmp_path, capsys):
     assert "Stopped early" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("extras", [[], ["optim.ema=0.9", "data.augment.mosaic=0.5"]], ids=str)
+@pytest.mark.parametrize(
+    "extras",
+    [
+        [],
+        ["optim.ema=0.9", "data.augment.mosaic=0.5"],
+        ["data.workers=1"],
+        ["trainer.max_steps=8"],
+        ["trainer.max_steps=5", "trainer.accumulate_grad_batches=2"],
+        ["trainer.check_val_every_n_epoch=2"],
+    ],
+    ids=str,
+)
 def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch, extras):
     expected = train(tmp_path / "whole", "trainer.max_epochs=3", *extras)
     save = Checkpoints.on_train_epoch_end
@@ -158,6 +170,26 @@ def test_a_finished_run_goes_on_only_with_more_epochs(tmp_path, trained, capsys)
     fusedet("train", f"resume={run_dir}", *more)
     assert read_checkpoint(run_dir / "checkpoints" / "last.ckpt").finished_epochs == 6
     assert metrics_of(run_dir)["map"] >= metrics_of(trained)["map"]
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_run_that_used_up_its_steps_goes_on_only_with_more(tmp_path, capsys, steps):
+    train(tmp_path / "run", "trainer.max_epochs=9", f"trainer.max_steps={steps}")
+    capsys.readouterr()
+    fusedet("train", "resume=run")
+    assert "Raise trainer.max_steps" in capsys.readouterr().out
+    fusedet("train", "resume=run", f"trainer.max_steps={steps + 4}")
+    assert re.findall(r"Epoch (\S+)", capsys.readouterr().out) == ["2/3", "3/3"]
+    last = read_checkpoint(tmp_path / "run" / "checkpoints" / "last.ckpt")
+    assert (last.finished_epochs, last.finished_steps) == (3, steps + 4)
+
+
+def test_a_run_that_stopped_before_its_only_validation_makes_up_for_it(tmp_path):
+    expected = train(tmp_path / "run", "trainer.max_steps=2")
+    for name in ("metrics.json", "checkpoints/best.ckpt"):
+        (tmp_path / "run" / name).unlink()
+    fusedet("train", "resume=run")
+    assert metrics_of(tmp_path / "run") == expected
 
 
 def test_auto_falls_back_and_says_so(tmp_path, monkeypatch, capsys):

@@ -100,8 +100,11 @@ def test_a_model_trains_on_patches_and_is_scored_on_whole_images(tmp_path, monke
     assert (False, 128, 192) in seen
 
 
-@pytest.mark.parametrize("length", ["trainer.max_epochs=4", "trainer.max_steps=12"])
-def test_the_last_epochs_show_whole_images(tmp_path, monkeypatch, length):
+PATCHES = ("data.image_size=128", "data.augment.patch=0.5")
+
+
+@pytest.fixture
+def trained_heights(monkeypatch):
     seen, losses = [], Detector.losses
 
     def watched(model, images, targets):
@@ -109,9 +112,24 @@ def test_the_last_epochs_show_whole_images(tmp_path, monkeypatch, length):
         return losses(model, images, targets)
 
     monkeypatch.setattr(Detector, "losses", watched)
-    patches = ("data.image_size=128", "data.augment.patch=0.5", "data.augment.plain_share=0.25")
-    train(tmp_path / "run", *patches, "trainer.max_epochs=99", length)
-    assert seen == [64] * 9 + [128] * 3
+    return seen
+
+
+@pytest.mark.parametrize("length", ["trainer.max_epochs=4", "trainer.max_steps=12"])
+def test_the_last_epochs_show_whole_images(tmp_path, trained_heights, length):
+    plain = "data.augment.plain_share=0.25"
+    train(tmp_path / "run", *PATCHES, plain, "trainer.max_epochs=99", length)
+    assert trained_heights == [64] * 9 + [128] * 3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_whole_images_follow_a_resumed_runs_length(tmp_path, trained_heights, workers):
+    train(tmp_path / "run", *PATCHES, "data.augment.plain_share=0.25", "trainer.max_epochs=2")
+    assert trained_heights == [64] * 6
+    # Two more steps, of an epoch each, so the fourth epoch is the last.
+    longer = ("trainer.max_epochs=99", "trainer.max_steps=8", "data.batch_size=99")
+    fusedet("train", "resume=run", *longer, f"data.workers={workers}")
+    assert trained_heights[6:] == [64, 128]
 
 
 def test_a_patch_that_is_too_small_for_the_neck_is_refused(refused):

@@ -36,6 +36,7 @@ class Stored:
     weights: dict[str, Tensor]
     category_ids: dict[str, int] = field(default_factory=dict)
     """The data set's id for each name. Not every checkpoint has them."""
+    finished_steps: int = 0
 
     @property
     def image_size(self) -> Size:
@@ -66,8 +67,8 @@ def read_checkpoint(path: Path) -> Stored:
         weights = checkpoint_weights(content)
         keys = ("config", "classes", "data_digest", "metrics", "finished_epochs")
         entries = {key: section[key] for key in keys}
-        ids = section.get("category_ids", {})
-        return Stored(path, **entries, weights=weights, category_ids=ids)
+        ids, steps = section.get("category_ids", {}), content.get("global_step", 0)
+        return Stored(path, **entries, weights=weights, category_ids=ids, finished_steps=steps)
     except (KeyError, TypeError, IndexError) as error:
         raise UserError(
             f"{path} is not a fusedet checkpoint. Use a run's checkpoints/best.ckpt."

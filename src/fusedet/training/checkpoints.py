@@ -52,6 +52,9 @@ class Checkpoints(Checkpoint):
         self._digest = ""
         self._epoch = 0
 
+    def on_fit_start(self, trainer: lightning.Trainer, task: Any) -> None:
+        self._epoch = trainer.current_epoch  # A resumed run may have only its validation left.
+
     def on_train_epoch_start(self, trainer: lightning.Trainer, task: Any) -> None:
         self._epoch = trainer.current_epoch + 1
 

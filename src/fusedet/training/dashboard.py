@@ -31,7 +31,7 @@ class Dashboard(lightning.Callback):
         self._images, self._busy, self._waiting = 0, 0.0, 0.0
         self._idle_since = self._batch_started = 0.0
 
-    def on_train_start(self, trainer: lightning.Trainer, task: Any) -> None:
+    def on_fit_start(self, trainer: lightning.Trainer, task: Any) -> None:
         # What a killed run logged after its last checkpoint is dropped.
         purge_step = trainer.global_step + 1 if trainer.global_step else None
         self._writer = SummaryWriter(str(self.run_dir), purge_step=purge_step, flush_secs=10)

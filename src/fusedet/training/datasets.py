@@ -16,6 +16,7 @@ from fusedet.data.batches import Batch, EpochSampler, Samples, collate
 from fusedet.data.transfer import has_device_decoder, to_device
 from fusedet.errors import UserError
 from fusedet.training.config import DataConfig
+from fusedet.training.run_length import run_length
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +43,6 @@ class Loaders(lightning.LightningDataModule):
         if wanted and not has_device_decoder():
             log.warning("This torchvision cannot decode JPEG files, so the workers do it.")
         self._open_caches(processes=self.trainer.num_devices)
-        epochs = self._epoch_count(self.trainer)
-        if plain := round(self.config.augment.plain_share * epochs):
-            self.train_samples.first_plain_epoch = epochs - plain
-            log.info("From epoch %d it trains on whole images.", epochs - plain + 1)
 
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
@@ -53,6 +50,8 @@ class Loaders(lightning.LightningDataModule):
         return to_device(batch, device)
 
     def train_dataloader(self) -> DataLoader[Any]:
+        assert self.trainer is not None
+        self._plan_plain_epochs(self.trainer)  # Only now has a resumed run got its counters back.
         return self._loader(self.train_samples, shuffle=True)
 
     def val_dataloader(self) -> DataLoader[Any]:
@@ -88,12 +87,11 @@ class Loaders(lightning.LightningDataModule):
                     "The %s images are not cached. That takes data.cache_gb=%s.", split, enough
                 )
 
-    def _epoch_count(self, trainer: lightning.Trainer) -> int:
-        epochs = trainer.max_epochs or 1
-        if trainer.max_steps <= 0:
-            return epochs
-        steps = math.ceil(self._batches_per_epoch(trainer) / trainer.accumulate_grad_batches)
-        return min(epochs, math.ceil(trainer.max_steps / steps))
+    def _plan_plain_epochs(self, trainer: lightning.Trainer) -> None:
+        epochs = run_length(trainer, self._batches_per_epoch(trainer)).epochs
+        if plain := round(self.config.augment.plain_share * epochs):
+            self.train_samples.first_plain_epoch = epochs - plain
+            log.info("From epoch %d it trains on whole images.", epochs - plain + 1)
 
     def _batches_per_epoch(self, trainer: lightning.Trainer) -> int:
         limit, batches = trainer.limit_train_batches, self._batch_count(trainer, self.train_samples)

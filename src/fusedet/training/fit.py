@@ -92,8 +92,8 @@ def _run(
         checkpoints = Checkpoints(run_dir, values, ops_path)
         if checkpoints.best and not is_follower():  # in case the run died between the two files
             write_json(run_dir / "metrics.json", checkpoints.best)
-        if stored and stored.finished_epochs >= config.trainer.max_epochs and checkpoints.best:
-            log.info("This run has finished its epochs. Raise trainer.max_epochs to train on.")
+        if stored and checkpoints.best and (unit := _used_up(config, stored)):
+            log.info("This run has finished its %s. Raise trainer.max_%s to train on.", unit, unit)
         else:
             with _resumable(run_dir):
                 log.info("Run: %s", run_dir)
@@ -101,6 +101,12 @@ def _run(
                 dashboard = Dashboard(run_dir, shown, checkpoints.best)
                 _fit(trainer, task, loaders, checkpoints, dashboard, config.patience, stored)
     return Outcome(run_dir, checkpoints.best, checkpoints.best[task.score_key])
+
+
+def _used_up(config: TrainConfig, stored: Stored) -> str | None:
+    if stored.finished_epochs >= config.trainer.max_epochs:
+        return "epochs"
+    return "steps" if 0 < config.trainer.max_steps <= stored.finished_steps else None
 
 
 @contextmanager

@@ -8,6 +8,8 @@ import lightning
 import rich
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from fusedet.training.run_length import run_length
+
 log = logging.getLogger(__name__)
 
 
@@ -32,7 +34,7 @@ class Reporter(lightning.Callback):
         self._bar = progress_bar(show_bar)
         self._training = self._bar.add_task("", note="", visible=False)
         self._validation = self._bar.add_task("Validating", note="", visible=False)
-        self._epoch_started = 0.0
+        self._epochs, self._epoch_started = 0, 0.0
 
     def setup(self, trainer: lightning.Trainer, task: Any, stage: str) -> None:
         self._bar.start()
@@ -46,16 +48,13 @@ class Reporter(lightning.Callback):
         self.teardown(trainer, task, "")
 
     def on_train_start(self, trainer: lightning.Trainer, task: Any) -> None:
-        batches = trainer.num_training_batches
-        total = batches * (trainer.max_epochs or 1)
-        if trainer.max_steps > 0:
-            total = min(total, trainer.max_steps * trainer.accumulate_grad_batches)
-        done = int(batches * trainer.current_epoch)
-        self._bar.reset(self._training, total=total, completed=done, visible=True, note="")
+        length = run_length(trainer, trainer.num_training_batches)
+        self._epochs, done = length.epochs, length.batches_per_epoch * trainer.current_epoch
+        self._bar.reset(self._training, total=length.batches, completed=done, visible=True, note="")
 
     def on_train_epoch_start(self, trainer: lightning.Trainer, task: Any) -> None:
         self._epoch_started = time.monotonic()
-        self._bar.update(self._training, description=_epoch_title(trainer))
+        self._bar.update(self._training, description=self._epoch_title(trainer))
 
     def on_train_batch_end(
         self, trainer: lightning.Trainer, task: Any, outputs: Any, batch: Any, batch_idx: int
@@ -65,7 +64,7 @@ class Reporter(lightning.Callback):
             self._bar.update(self._training, note=f"loss {task.losses.mean:.3f}")
 
     def on_train_epoch_end(self, trainer: lightning.Trainer, task: Any) -> None:
-        parts = [_epoch_title(trainer), f"loss {task.mean_loss():.3f}"]
+        parts = [self._epoch_title(trainer), f"loss {task.mean_loss():.3f}"]
         if task.validated_step == task.global_step:
             parts += [f"{title} {task.metrics[key]:.3f}" for key, title in task.headline.items()]
         log.info("  ".join([*parts, f"{time.monotonic() - self._epoch_started:.0f} s"]))
@@ -79,6 +78,5 @@ class Reporter(lightning.Callback):
     def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
         self._bar.update(self._validation, visible=False)
 
-
-def _epoch_title(trainer: lightning.Trainer) -> str:
-    return f"Epoch {trainer.current_epoch + 1:{len(str(trainer.max_epochs))}}/{trainer.max_epochs}"
+    def _epoch_title(self, trainer: lightning.Trainer) -> str:
+        return f"Epoch {trainer.current_epoch + 1:{len(str(self._epochs))}}/{self._epochs}"

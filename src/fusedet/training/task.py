@@ -1,6 +1,5 @@
 """The training loop's part that does not depend on what is learned."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +23,7 @@ from fusedet.training.averaging import frozen_copy, update_average
 from fusedet.training.capture import CapturedObjective, recorder_for
 from fusedet.training.config import DataConfig, OptimConfig
 from fusedet.training.loss_log import LossLog
+from fusedet.training.run_length import restore_counters, run_length
 
 PICTURED_IMAGES = 8
 
@@ -125,16 +125,10 @@ class Task(lightning.LightningModule, ABC):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         assert self.optim_config is not None
         trainer = self.trainer
-        accumulated = trainer.accumulate_grad_batches
-        steps_per_epoch = math.ceil(trainer.num_training_batches / accumulated)
-        # Counted by epochs, so that it stays right if a resumed run has another batch size.
-        step = self.current_epoch * steps_per_epoch + batch_idx // accumulated
-        total = (trainer.max_epochs or 1) * steps_per_epoch
-        if trainer.max_steps > 0:
-            total = min(total, trainer.max_steps - self.global_step + step)
-        images = self.data_config.batch_size * trainer.world_size * accumulated
-        peak = optim.peak_rate(self.optim_config, images)
-        self.learning_rate = peak * optim.rate_factor(self.optim_config, step, total)
+        length = run_length(trainer, trainer.num_training_batches, batch_idx)
+        images = self.data_config.batch_size * trainer.world_size * length.batches_per_step
+        share = optim.rate_factor(self.optim_config, length.steps_done, length.steps)
+        self.learning_rate = share * optim.peak_rate(self.optim_config, images)
         optim.set_rate(trainer.optimizers[0], self.learning_rate)
 
     def on_train_epoch_start(self) -> None:
@@ -165,6 +159,7 @@ class Task(lightning.LightningModule, ABC):
         checkpoint.update(self.checkpoint_entries)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        restore_counters(self.trainer, checkpoint)
         # Whether to fuse follows the precision, which may have changed.
         fused = optim.can_fuse(self.trainer.strategy.root_device, self.trainer.precision)
         for state in checkpoint["optimizer_states"]:
