@@ -5,7 +5,7 @@ import pytest
 from fusedet.data import official, read_folder
 from fusedet.data.class_folders import read_class_folders
 from fusedet.data.files import split_named
-from fusedet.data.folder import hold_out_validation
+from fusedet.data.hold_out import hold_out_validation
 from fusedet.errors import UserError
 from tests.data.files import CAT, DOG, coco_json, image, understood, voc_xml, write, yolo_text
 
@@ -288,6 +288,17 @@ def test_a_missing_validation_split_comes_out_of_train_and_not_test(tmp_path):
     assert (len(stems["train"].keys() - stems["val"].keys()), len(stems["val"])) == (8, 2)
     assert list(stems["test"]) == ["0"]
     assert "2 of the 10 training images" in first.notes[0]
+
+
+@pytest.mark.parametrize(("photos", "copies", "held_out"), [(10, 3, (6, 2, 0)), (1, 10, (2, 1, 1))])
+def test_copies_of_a_photo_are_held_out_together(tmp_path, photos, copies, held_out):
+    for index in range(photos * copies):
+        file = image(tmp_path / f"{index % photos}_jpg.rf.{index:032x}.jpg")
+        write(file.with_suffix(".xml"), voc_xml([CAT]))
+    data = read_folder(tmp_path)
+    hold_out_validation(data, 0.2)
+    train, val = ([r.path.name[0] for r in data.splits[split]] for split in ("train", "val"))
+    assert (len(val), len(set(val)), len(set(val) & set(train))) == held_out
 
 
 def test_official_coco(tmp_path):

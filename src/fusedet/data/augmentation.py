@@ -125,10 +125,9 @@ class Augmentation(Settings):
         fits = shares.max(axis=1) <= 2 * shares.min(axis=1)
         if len(boxes):
             trials = crops[:, None]
-            sides = np.minimum(trials[..., 2:], boxes[:, 2:]) - np.maximum(
-                trials[..., :2], boxes[:, :2]
-            )
-            shared = sides.clip(min=0).prod(axis=2)
+            starts = np.maximum(trials[..., :2], boxes[:, :2])
+            ends = np.minimum(trials[..., 2:], boxes[:, 2:])
+            shared = (ends - starts).clip(min=0).prod(axis=2)
             overlap = shared / (_area(trials) + _area(boxes) - shared)
             fits &= (centres_inside(boxes, trials) & (overlap >= min_iou)).any(axis=1)
         return crops[fits.argmax()] if fits.any() else window

@@ -6,60 +6,21 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-from charset_normalizer import from_bytes
-
-from fusedet.data.limits import check_file_size
 from fusedet.data.records import SPLITS
 from fusedet.errors import UserError
 
 IMAGE_SUFFIXES = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".bmp",
-    ".webp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".ppm",
-    ".pgm",
+    ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm",
     ".jp2",
-)
+)  # fmt: skip
 
 DRAWN_FOLDER = "drawn"
 
 # What predict, eval and ab leave beside their log.
 _OTHER_REPORTS = ({DRAWN_FOLDER}, {"metrics.json", "confusion_matrix.png"}, {"ab.json", "ab.png"})
 _SPLIT_WORD = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:set|data|images|imgs|labels)?")
-_DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
-# Text that is valid UTF-8 is hardly ever in one of these, whatever a template has declared.
-_LOOSELY_DECLARED = re.compile(r"iso-?8859|latin|windows-125|cp125", re.IGNORECASE)
-_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"]
-
-
-def read_text(path: Path) -> str:
-    try:
-        check_file_size(path)
-        content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"{path} cannot be read: {error.strerror}. Check the file.") from error
-    if b"\0" not in content[:64]:  # as there would be in UTF-16
-        encodings = ["utf-8-sig"]
-        if declaration := _DECLARED_ENCODING.match(content):
-            declared = declaration[1].decode()
-            if not declared.lower().startswith("utf"):
-                encodings.insert(1 if _LOOSELY_DECLARED.match(declared) else 0, declared)
-        for encoding in encodings:
-            with suppress(UnicodeError, LookupError):
-                return content.decode(encoding)
-    text = from_bytes(content, cp_isolation=_ENCODINGS, threshold=2).best()
-    if text is None:
-        raise UserError(f"{path} is not text. Save it as UTF-8.")
-    return str(text)
 
 
 def split_named(*names: str) -> str | None:

@@ -1,6 +1,5 @@
 """Reading a folder of labelled images, whatever its format and layout."""
 
-import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -157,24 +156,3 @@ def existing_folder(root: Path | str) -> Path:
     if not folder.is_dir():
         raise UserError(f"data.root: {folder} is not a folder. Give the data set's top folder.")
     return folder
-
-
-def hold_out_validation(data: DetectionData, fraction: float) -> None:
-    """Moves a share of the training images to a `val` split, if there is none.
-
-    The choice depends on the file names alone, so every run and every machine makes the same.
-    """
-    train = data.splits.get("train", [])
-    if "val" in data.splits or len(train) < 2:
-        return
-    count = min(max(1, round(fraction * len(train))), len(train) - 1)
-    ranked = sorted(
-        train, key=lambda r: hashlib.sha256(r.path.name.encode(errors="replace")).digest()
-    )
-    held_out = {record.path for record in ranked[:count]}
-    data.splits["val"] = [record for record in train if record.path in held_out]
-    data.splits["train"] = [record for record in train if record.path not in held_out]
-    data.notes.append(
-        f"There is no validation split, so {count} of the {len(train)} training images are "
-        "held out for it (data.val_fraction)."
-    )

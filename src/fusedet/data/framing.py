@@ -34,9 +34,8 @@ class Frame:
         inside = (boxes - np.tile(self.window[:2], 2)) / np.tile(self._extent, 2)
         if self.flipped:
             inside[:, [0, 2]] = 1 - inside[:, [2, 0]]
-        pixels = inside.clip(np.tile(self.region[:2], 2), np.tile(self.region[2:], 2)) * np.tile(
-            self.size[::-1], 2
-        )
+        low, high = np.tile(self.region[:2], 2), np.tile(self.region[2:], 2)
+        pixels = inside.clip(low, high) * np.tile(self.size[::-1], 2)
         thick = (pixels[:, 2:] - pixels[:, :2] >= _MIN_BOX_SIDE).all(axis=1)
         return pixels, centres_inside(inside, self.region) & thick
 

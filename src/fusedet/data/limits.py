@@ -30,10 +30,8 @@ def check_box_count(label_file: Path, image: Path | str, count: int) -> None:
 
 
 def check_file_size(path: Path) -> None:
-    size, limit = (
-        path.stat().st_size,
-        MAX_JSON_BYTES if path.suffix.lower() == ".json" else MAX_TEXT_BYTES,
-    )
+    size = path.stat().st_size
+    limit = MAX_JSON_BYTES if path.suffix.lower() == ".json" else MAX_TEXT_BYTES
     if size > limit:
         raise LimitError(
             f"{path} has {size / 1e6:,.0f} MB, and the limit for such a label file is "

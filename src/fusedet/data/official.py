@@ -9,6 +9,7 @@ from fusedet.data.formats import coco, voc, xml_files
 from fusedet.data.formats.raw import RawData
 from fusedet.data.records import DetectionData
 from fusedet.data.selection import EVERYTHING, Selection
+from fusedet.data.text_files import load_json
 from fusedet.errors import UserError
 
 # The SSD paper's protocol. VOC 2012's test labels are not public, so VOC 2007's test set serves
@@ -35,7 +36,7 @@ def read_coco(
         folder = nested if nested.is_dir() else root / f"{split}2017"
         _require(folder, f"{split}2017.zip")
         images = {path.name: path for path in folder.iterdir()}
-        coco.add_document(raw, labels, coco.load_json(labels), split, images.get)
+        coco.add_document(raw, labels, load_json(labels), split, images.get)
     return checked_data(raw, open_images=False, selection=selection)
 
 

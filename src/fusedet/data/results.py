@@ -11,6 +11,7 @@ from fusedet.data.coco_export import category_ids, image_ids
 from fusedet.data.formats import coco
 from fusedet.data.formats.raw import RawData, number
 from fusedet.data.records import DetectionData
+from fusedet.data.text_files import load_json
 from fusedet.detection import Detections, Truth
 from fusedet.detection.coco_metric import to_xywh
 from fusedet.errors import UserError
@@ -56,7 +57,7 @@ def read_results(
 ) -> tuple[list[Truth], list[Detections], list[str]]:
     """The truths, the detections and the classes of two COCO files. No image is needed."""
     raw = RawData("COCO")
-    coco.add_document(raw, annotations, coco.load_json(annotations), None, Path)
+    coco.add_document(raw, annotations, load_json(annotations), None, Path)
     if not raw.images:
         raise UserError(f"{annotations} lists no images. Give the labels that were predicted for.")
     labels = {name: label for label, name in enumerate(raw.classes)}
@@ -66,7 +67,7 @@ def read_results(
     # In the order of their ids, which is how COCO's tools break ties between scores.
     images = sorted(raw.images, key=lambda i: (isinstance(i.image_id, str), i.image_id))
     rows: dict[Any, list[list[float]]] = {image.image_id: [] for image in images}
-    content = coco.load_json(results)
+    content = load_json(results)
     if not isinstance(content, list):
         raise UserError(f"{results} must be a list of detections, as in predictions.json.")
     keys = ("image_id", "category_id", "bbox", "score")

@@ -43,10 +43,8 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 def _with_decoded(others: Tensor, sizes: Tensor, undecoded: Undecoded) -> Tensor:
     """All tiles' padded pixels, given those of the tiles that were decoded already."""
     pixels = others.new_zeros(len(sizes), *sizes.amax(dim=0).tolist(), 3)
-    decoded, rest = (
-        dict(zip(undecoded.rows, _decode(undecoded, others.device), strict=True)),
-        iter(others),
-    )
+    decoded = dict(zip(undecoded.rows, _decode(undecoded, others.device), strict=True))
+    rest = iter(others)
     for row, (height, width) in enumerate(sizes.tolist()):
         if row not in decoded:
             pixels[row, :height, :width] = next(rest)[:height, :width]

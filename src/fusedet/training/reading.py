@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from fusedet.data import DetectionData, official, read_folder
 from fusedet.data.class_folders import read_class_folders
-from fusedet.data.folder import hold_out_validation
+from fusedet.data.hold_out import hold_out_validation
 from fusedet.data.overlap import shared_images
 from fusedet.data.records import SPLITS
 from fusedet.errors import UserError

@@ -1,12 +1,11 @@
 """COCO JSON."""
 
-import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fusedet.data.files import FileIndex, read_text, split_named
+from fusedet.data.files import FileIndex, split_named
 from fusedet.data.formats.raw import (
     Corners,
     RawBox,
@@ -19,6 +18,7 @@ from fusedet.data.formats.raw import (
     labelled_size,
     number,
 )
+from fusedet.data.text_files import load_json, read_text
 from fusedet.errors import UserError
 
 Id = int | str
@@ -64,20 +64,6 @@ def read(files: FileIndex) -> RawData | None:
     for image in data.images:
         image.split = image.split or files.split_of(image.path)
     return data
-
-
-def load_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "Correct the file or export it again."
-        ) from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(
-            f"{path} is nested too deeply, or has an endless number. Export it again."
-        ) from error
 
 
 def add_document(
@@ -135,14 +121,7 @@ def add_document(
         crowd = flag(entry.get("iscrowd"), f"{where}, iscrowd")
         difficult = "difficult" in entry and flag(entry["difficult"], f"{where}, difficult")
         boxes[image_id].append(
-            RawBox(
-                place,
-                names[category_id],
-                _corners(entry, where),
-                area,
-                crowd,
-                difficult,
-            )
+            RawBox(place, names[category_id], _corners(entry, where), area, crowd, difficult)
         )
 
 
@@ -170,7 +149,7 @@ def _corners(annotation: Mapping[str, Any], place: str) -> Corners:
     return bbox_corners(bbox, place)
 
 
-def bbox_corners(bbox: object, place: str) -> tuple[float, float, float, float]:
+def bbox_corners(bbox: object, place: str) -> Corners:
     if not isinstance(bbox, list) or len(bbox) != 4:
         found = "nothing" if bbox is None else brief(bbox)
         raise UserError(f"{place}: bbox must be [x, y, width, height], found {found}. Correct it.")

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from fusedet.data.files import IMAGE_SUFFIXES, FileIndex, read_text, split_named, written_path
-from fusedet.data.formats.coco import load_json
+from fusedet.data.files import IMAGE_SUFFIXES, FileIndex, split_named, written_path
 from fusedet.data.formats.raw import (
     RawBox,
     RawData,
@@ -19,21 +18,15 @@ from fusedet.data.formats.raw import (
     number,
     turned,
 )
+from fusedet.data.text_files import load_json, read_text
 from fusedet.errors import UserError
 
 _SHAPES = ("rectanglelabels", "polygonlabels", "labels")
 _REGION = re.compile(r'"(rectangle|polygon)(labels)?"')
 # Results that are no object: remarks, or the bare shape that goes with a result of "labels".
 _NO_OBJECTS = (
-    "rectangle",
-    "polygon",
-    "choices",
-    "textarea",
-    "rating",
-    "number",
-    "taxonomy",
-    "relation",
-)
+    "rectangle", "polygon", "choices", "textarea", "rating", "number", "taxonomy", "relation",
+)  # fmt: skip
 # What Label Studio puts in front of an uploaded file's name.
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 

@@ -3,14 +3,7 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
-from fusedet.data.files import (
-    IMAGE_SUFFIXES,
-    FileIndex,
-    folded,
-    read_text,
-    split_named,
-    written_path,
-)
+from fusedet.data.files import IMAGE_SUFFIXES, FileIndex, folded, split_named, written_path
 from fusedet.data.formats.raw import (
     RawBox,
     RawData,
@@ -22,6 +15,7 @@ from fusedet.data.formats.raw import (
     overlap_notes,
 )
 from fusedet.data.formats.xml_files import line_of, parse
+from fusedet.data.text_files import read_text
 
 _PRECEDENCE = ("val", "test", "train")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from fusedet.data.files import FileIndex, read_text, shared_tail, split_named, written_path
+from fusedet.data.files import FileIndex, shared_tail, split_named, written_path
 from fusedet.data.formats.raw import (
     Corners,
     RawBox,
@@ -22,6 +22,7 @@ from fusedet.data.formats.raw import (
 )
 from fusedet.data.limits import check_box_count
 from fusedet.data.records import SPLITS
+from fusedet.data.text_files import read_text
 from fusedet.errors import UserError
 
 _NAME_LISTS = ("classes.txt", "labels.txt")
