@@ -43,8 +43,7 @@ def store_folded_filters(rewrite: Rewrite, shared: set[int], is_whole_model: boo
     needs the originals, the folded filter is stored beside them for `use_folded_filters`.
     """
     for node in rewrite.nodes("identity"):
-        node.replace_all_uses_with(rewrite.op(node).x)
-        rewrite.graph.erase_node(node)
+        rewrite.bypass(node)
     replace_layers = is_whole_model and _shows_every_use(rewrite)
     for conv, norm in _pairs(rewrite):
         filter_ = rewrite.filter_of(conv)
@@ -64,10 +63,11 @@ def store_folded_filters(rewrite: Rewrite, shared: set[int], is_whole_model: boo
             conv_op.module.bias = nn.Parameter(bias, filter_.requires_grad)
             rewrite.root.set_submodule(str(norm.target), FoldedNorm(norm_op.module))
         else:
-            owner, name = _home_of(rewrite, conv, "weight")
-            rewrite.root.get_submodule(owner).register_buffer(f"{name}_folded", folded)
-            rewrite.root.get_submodule(owner).register_buffer(f"{name}_folded_bias", bias)
-            setattr(rewrite.root.get_submodule(owner), f"{name}_folded_with", _mark(rewrite, norm))
+            path, name = _home_of(rewrite, conv, "weight")
+            owner = rewrite.root.get_submodule(path)
+            owner.register_buffer(f"{name}_folded", folded)
+            owner.register_buffer(f"{name}_folded_bias", bias)
+            setattr(owner, f"{name}_folded_with", _mark(rewrite, norm))
 
 
 def use_folded_filters(rewrite: Rewrite) -> None:
@@ -86,8 +86,7 @@ def use_folded_filters(rewrite: Rewrite) -> None:
             stored = (rewrite.graph.create_node("get_attr", p) for p in (path, f"{path}_bias"))
             return op.x, *stored, *(op.args[key] for key in _GEOMETRY)
 
-        norm.replace_all_uses_with(conv)
-        rewrite.graph.erase_node(norm)
+        rewrite.bypass(norm)
         rewrite.replace([conv], F.conv2d, arguments, "folded norm")
 
 

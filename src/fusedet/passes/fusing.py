@@ -14,13 +14,7 @@ from fusedet.passes.notes import Note, Report
 from fusedet.passes.pipeline import rewritten
 from fusedet.passes.rewrite import Rewrite
 from fusedet.passes.spellings import layer_kind
-from fusedet.passes.tracing import (
-    Call,
-    has_foreign_forward,
-    is_layer,
-    trace,
-    usual_call,
-)
+from fusedet.passes.tracing import Call, has_foreign_forward, is_layer, trace, usual_call
 from fusedet.passes.watch import UntraceableError
 
 Model = TypeVar("Model", bound=nn.Module)

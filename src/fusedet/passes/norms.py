@@ -84,21 +84,12 @@ def _fuse(rewrite: Rewrite, norm: fx.Node) -> None:
         added = (addition.residual, addition.into)
     activated = take(rewrite.only_reader(nodes[-1], *ACTIVATIONS), "activation")
     act = rewrite.op(nodes[-1]).kind if activated else "identity"
-    readers = nodes[-1].users
-    if (
-        not activated
-        and len(readers) > 1
-        and any(rewrite.op(r).kind in ACTIVATIONS for r in readers)
-    ):
+    readers = [rewrite.op(reader).kind for reader in nodes[-1].users]
+    if not activated and len(readers) > 1 and any(kind in ACTIVATIONS for kind in readers):
         rewrite.note(norm, "the activation after it", OTHER_READER)
     x, pool = rewrite.op(norm).x, rewrite.only_reader(nodes[-1], "max_pool")
-    if (
-        act == "relu"
-        and not added
-        and pool
-        and _ends_a_stem(rewrite.op(pool))
-        and take(pool, "pool")
-    ):
+    is_stem = act == "relu" and not added and pool and _ends_a_stem(rewrite.op(pool))
+    if is_stem and take(pool, "pool"):
         rewrite.replace(nodes, calls.batch_norm_relu_pool, lambda: (x, rewrite.layer(norm)))
     else:
         rewrite.replace(nodes, calls.batch_norm_act, lambda: (x, rewrite.layer(norm), act, *added))

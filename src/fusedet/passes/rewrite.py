@@ -84,6 +84,11 @@ class Rewrite:
         weight = self.value(self.op(conv).args["weight"])
         return weight if isinstance(weight, Tensor) else None
 
+    def bypass(self, node: fx.Node) -> None:
+        """Removes a node. Its readers get its input."""
+        node.replace_all_uses_with(self.op(node).x)
+        self.graph.erase_node(node)
+
     def note(self, node: fx.Node, what: str, why_not: str | None = None) -> None:
         place = str(node.meta.get("place") or "").removeprefix(ROOT).lstrip(".")
         notes, note = self.report.left if why_not else self.report.fused, Note(place, what, why_not)

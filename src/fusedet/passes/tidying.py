@@ -15,8 +15,7 @@ def straighten(rewrite: Rewrite) -> None:
     for node in rewrite.nodes("identity"):
         if isinstance(rewrite.op(node).module, FoldedNorm):
             rewrite.note(node, "folded norm")
-        node.replace_all_uses_with(rewrite.op(node).x)
-        rewrite.graph.erase_node(node)
+        rewrite.bypass(node)
     tensors = set()
     for node in rewrite.graph.nodes:
         op, written = rewrite.op(node), effects.overwritten(node, rewrite.root)
@@ -31,10 +30,8 @@ def straighten(rewrite: Rewrite) -> None:
 
 def remove_dropout(rewrite: Rewrite) -> None:
     for node in rewrite.nodes("dropout"):
-        op = rewrite.op(node)
-        if op.args["training"] is not False:
+        if rewrite.op(node).args["training"] is not False:
             rewrite.note(node, "dropout", "it is in training mode")
             continue
         rewrite.note(node, "dropout removed")
-        node.replace_all_uses_with(op.x)
-        rewrite.graph.erase_node(node)
+        rewrite.bypass(node)

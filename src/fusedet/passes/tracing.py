@@ -20,18 +20,8 @@ ROOT = "model"
 TENSOR = "<tensor>"
 
 _AUGMENTED = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-)
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor",
+)  # fmt: skip
 _PLAIN_CONTAINERS = ("builtins", "torch.fx.immutable_collections")
 # torch.fx patches nn.Module for the whole process while it traces.
 _one_at_a_time = threading.RLock()
