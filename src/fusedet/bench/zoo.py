@@ -1,0 +1,118 @@
+"""The size and speed of the zoo's entries, all timed in the same rounds."""
+
+import argparse
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from importlib import resources
+from typing import Any
+
+import hydra
+from omegaconf import OmegaConf
+from rich.console import Console
+from rich.table import Table
+
+from fusedet import ops
+from fusedet.bench.hardware import hardware
+from fusedet.bench.size import multiply_adds
+from fusedet.bench.timing import Step, speedup, time_interleaved
+from fusedet.bench.workload import PATHS, TrainingStep, Workload
+from fusedet.errors import UserError
+from fusedet.models.build import parameter_count, task_of
+from fusedet.ops.switch import Backend
+from fusedet.training.assembly import training_task
+from fusedet.training.config import TrainConfig, checked
+from fusedet.training.reading import load_data
+from fusedet.training.trainer import make_trainer, prepare_operators
+
+_CONFIGS = "fusedet.configs"
+_BASELINE = "ssd_resnet"
+
+
+def entries() -> list[str]:
+    """The default entry, and then the others."""
+    files = [file.name for file in (resources.files(_CONFIGS) / "model").iterdir()]
+    names = [file.removesuffix(".yaml") for file in files if file.endswith(".yaml")]
+    return sorted(names, key=lambda name: (name != _BASELINE, name))
+
+
+def workload_of(entry: str, size: int, batch: int, device: str) -> Workload:
+    """From random weights on generated shapes, so nothing is downloaded."""
+    overrides = [f"model={entry}", f"model.name={entry}", f"trainer.accelerator={device}"]
+    overrides += [f"data.image_size={size}", f"data.batch_size={batch}"]
+    with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):
+        values: Any = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
+    config = checked(TrainConfig, values)
+    trainer = make_trainer(config.trainer, quiet=True)
+    prepare_operators(trainer)
+    data = load_data(config.data, ("train", "val"), task_of(config.model))
+    model = training_task(config, data, resuming=False)[0].model
+    place = trainer.strategy.root_device
+    return Workload.prepared(config, data, model, data.classes, place, trainer.precision)
+
+
+def size_table(workloads: Mapping[str, Workload]) -> Table:
+    table = Table("Entry", "Parameters, M", "Multiply-adds, G", title="Size", box=None)
+    for entry, workload in workloads.items():
+        work = multiply_adds(workload.model, workload.images)
+        table.add_row(entry, f"{parameter_count(workload.model) / 1e6:.1f}", f"{work / 1e9:.2f}")
+    return table
+
+
+def speed_table(
+    title: str,
+    workloads: Mapping[str, Workload],
+    step_of: Callable[[Workload, Backend], Step],
+    rounds: int,
+    capture: bool,
+) -> Table:
+    baseline = next(iter(workloads))
+    steps = {
+        f"{entry} {path}": step_of(w, path) for entry, w in workloads.items() for path in PATHS
+    }
+    seconds = time_interleaved(steps, workloads[baseline].device, rounds, capture)
+    columns = ["Entry", "Reference, ms", "Fused, ms", "Speed-up", f"Fused, against {baseline}"]
+    table = Table(*columns, title=title, box=None)
+    for entry in workloads:
+        plain, fused = (seconds[f"{entry} {path}"] for path in PATHS)
+        times = [f"{1000 * statistics.median(samples):,.1f}" for samples in (plain, fused)]
+        ratios = [str(speedup(slow, fused)) for slow in (plain, seconds[f"{baseline} fused"])]
+        table.add_row(entry, *times, *ratios)
+    return table
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("entries", nargs="*", default=entries(), help=", ".join(entries()))
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--size", type=int, default=300)
+    parser.add_argument("--rounds", type=int, default=15)
+    options = parser.parse_args(arguments)
+    if unknown := [entry for entry in options.entries if entry not in entries()]:
+        parser.error(f"there is no entry {unknown[0]}. Choose from: {', '.join(entries())}")
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
+    console, rounds = Console(width=120), options.rounds
+    with ops.backend("fused"):
+        try:
+            workloads = {
+                entry: workload_of(entry, options.size, options.batch, options.device)
+                for entry in options.entries
+            }
+        except UserError as error:
+            parser.error(str(error))
+        first = next(iter(workloads.values()))
+        setup = f"{hardware(first.device)}, {first.precision}"
+        console.print(f"Batch {options.batch} at {options.size} px: {setup}")
+        console.print(size_table(workloads))
+        # A training step captures itself.
+        console.print(speed_table("Training step", workloads, TrainingStep, rounds, capture=False))
+        console.print(speed_table("Inference", workloads, _inference, rounds, capture=True))
+
+
+def _inference(workload: Workload, path: Backend) -> Step:
+    return workload.inference(path, len(workload.images))
+
+
+if __name__ == "__main__":
+    main()
