@@ -51,16 +51,18 @@ def annotated(
     """Draws on the picture itself, in each class's own colour unless one is given."""
     size = _font_size(picture)
     pen, font = ImageDraw.Draw(picture), _font(size)
-    corners = boxes.tolist()
-    # Backward, so that the best detections end up on top.
-    for index, label in reversed(list(enumerate(labels.tolist()))):
-        x0, y0, _, y1 = box = corners[index]
-        name, ink = one_line(classes[label]), colour or _class_colour(label)
+    corners, inks = boxes.tolist(), [colour or _class_colour(label) for label in labels.tolist()]
+    # Backward, so that the best detections end up on top, and no line runs through a caption.
+    order = range(len(corners))[::-1]
+    for index in order:
+        pen.rectangle(corners[index], outline=inks[index], width=size // 6)
+    for index in order:
+        x0, y0, _, y1 = corners[index]
+        name, ink = one_line(classes[int(labels[index])]), inks[index]
         caption = name if scores is None else f"{name} {scores[index]:.2f}"
         width = pen.textlength(caption, font) + 4
         left = max(0, min(x0, picture.width - width))
         top = max(0, min(y1, picture.height - size - 2) if captions_below else y0 - size - 2)
-        pen.rectangle(box, outline=ink, width=size // 6)
         # With an edge, so that one that covers another does not read as a longer number.
         pen.rectangle((left, top, left + width, top + size + 3), fill=ink, outline="#333")
         pen.text((left + 2, top), caption, fill="black", font=font)
