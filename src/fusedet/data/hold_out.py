@@ -22,7 +22,7 @@ def hold_out_validation(data: DetectionData, fraction: float) -> None:
     photos = {r.path: r.path.with_name(_COPY_MARK.sub("", r.path.name)) for r in train}
     if len(set(photos.values())) == 1:  # They all had one name before the export.
         photos = {path: path for path in photos}
-    ranked = sorted(dict.fromkeys(photos.values()), key=_hash_of_name)
+    ranked = list(dict.fromkeys(photos[path] for path in sorted(photos, key=_hash_of_name)))
     count = min(max(1, round(fraction * len(ranked))), len(ranked) - 1)
     held_out = set(ranked[:count])
     data.splits["val"] = [record for record in train if photos[record.path] in held_out]
