@@ -30,7 +30,7 @@ from tests.configs import FEW_SHAPES, TINY
         ("optim.lr=high", "optim.lr='high': it must be a valid number"),
         ("seed=-1", "seed=-1"),
         ("seed=${nothing}", "nothing"),
-        ("epochs", "epochs cannot be read. Write key=value"),
+        ("epochs", "epochs is no valid override. Write key=value"),
         ("trainer.max_epochs=0", "trainer.max_epochs=0"),
         ("trainer.accelerator=abacus", "trainer: .*abacus"),
         ("trainer.precision=bf16-true", "boxes need float32"),

@@ -97,3 +97,8 @@ def test_submitit_runs_each_trial_in_a_process_of_its_own(tmp_path):
         ("2", ""),
     ]
     assert len(list((tmp_path / "sweep" / ".submitit").glob("*/*_result.pkl"))) == 2
+
+
+def test_slurm_is_refused_away_from_a_cluster(refused, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    refused("needs SLURM's srun", "train", "-m", "launcher=slurm", "seed=0,1")

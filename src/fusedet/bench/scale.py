@@ -6,7 +6,6 @@ what grows with their number is not hidden behind decoding.
 
 import argparse
 import itertools
-import logging
 import multiprocessing
 import statistics
 import tempfile
@@ -36,7 +35,6 @@ _DETECTIONS_PER_BOX = 14
 def measure(root: Path, workers: int, epochs: int) -> tuple[dict[str, float], list[float]]:
     """The seconds of each stage, and the megabytes of all processes as each epoch ends."""
     multiprocessing.set_start_method("fork", force=True)  # as in training
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     config = DataConfig(
         kind="folder",
         root=str(root),

@@ -51,8 +51,6 @@ def set_up_console() -> None:
 
 def quiet_libraries(follower: bool) -> None:
     """Call it after the imports, since each library sets its own level then."""
-    for library in ("lightning", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(library).setLevel(logging.WARNING)
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     if follower:
         rich.get_console().quiet = True

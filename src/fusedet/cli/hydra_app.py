@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -56,6 +57,11 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
     sweeping = bool({"-m", "--multirun"} & set(arguments))
     quoted = [quote_path(argument, sweeping) for argument in arguments]
     if sweeping:
+        if "launcher=slurm" in arguments and not shutil.which("srun"):
+            raise UserError(
+                "launcher=slurm needs SLURM's srun, which is not on the PATH. "
+                "Run this on a cluster's login node, or use launcher=local."
+            )
         asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]
         folder = choose_run_dir(asked[-1] if asked else None)
         quoted.insert(_after_first_override(quoted), f"hydra.sweep.dir={quoted_text(str(folder))}")

@@ -18,8 +18,8 @@ def explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, OverrideParseException):
         return (
-            f"{error.override} cannot be read. Write key=value, and quote a value with special "
-            "characters twice: key=\"'a b'\"."
+            f"{error.override} is no valid override. Write key=value, and quote a value with "
+            "special characters twice: key=\"'a b'\"."
         )
     if isinstance(error, MissingConfigException) and error.options:
         group, _, option = str(error.missing_cfg_file).rpartition("/")

@@ -36,6 +36,8 @@ _OWN_ARGUMENTS: dict[str, Any] = {
 
 def make_trainer(config: TrainerConfig, quiet: bool = False) -> lightning.Trainer:
     """A Trainer that writes nothing, and reports progress unless it is `quiet`."""
+    for library in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(library).setLevel(logging.WARNING)  # Its banners and tips are noise.
     # Lightning's sync_batchnorm would replace each fused norm, and so drop the activations.
     arguments = config.model_dump(exclude={"sync_batchnorm"})
     known = inspect.signature(lightning.Trainer).parameters.keys() - {"callbacks", "plugins"}
