@@ -81,10 +81,8 @@ class MultiBoxLoss(Loss):
         return self._reduced(*reference_losses(predictions, targets, matched), matched)
 
     def of_maps(self, outputs: HeadMaps, targets: Targets) -> dict[str, Tensor]:
-        # The kernels would pass over a subclass's own forward.
-        if type(self).forward is not MultiBoxLoss.forward or not use_kernels(
-            outputs.anchors.device
-        ):
+        overridden = type(self).forward is not MultiBoxLoss.forward  # The kernels would skip it.
+        if overridden or not use_kernels(outputs.anchors.device):
             return super().of_maps(outputs, targets)
         matched = match(targets, outputs.anchors, self.iou_threshold)
         return self._reduced(*fused_losses(outputs, targets, matched), matched)
