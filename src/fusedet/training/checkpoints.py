@@ -9,6 +9,7 @@ import lightning
 import torch
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
 
 from fusedet.data.coco_export import category_ids
 from fusedet.errors import UserError
@@ -50,13 +51,6 @@ class Checkpoints(Checkpoint):
         best = checkpoint_path(run_dir, "best")
         self.best: dict[str, Any] = read_checkpoint(best).metrics if best.is_file() else {}
         self._digest = ""
-        self._epoch = 0
-
-    def on_fit_start(self, trainer: lightning.Trainer, task: Any) -> None:
-        self._epoch = trainer.current_epoch  # A resumed run may have only its validation left.
-
-    def on_train_epoch_start(self, trainer: lightning.Trainer, task: Any) -> None:
-        self._epoch = trainer.current_epoch + 1
 
     def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
         key = task.score_key
@@ -74,9 +68,9 @@ class Checkpoints(Checkpoint):
             raise UserError(
                 f"The weights are not finite after step {task.global_step}. {DIVERGENCE_CURE}"
             )
-        metrics = (
-            task.metrics | task.facts | {"ops": self.ops_path, "split": "val", "epoch": self._epoch}
-        )
+        # Within a fit, Lightning counts an epoch only after its hooks.
+        epoch = trainer.current_epoch + (trainer.state.fn == TrainerFn.FITTING)
+        metrics = task.metrics | task.facts | {"ops": self.ops_path, "split": "val", "epoch": epoch}
         self._digest = self._digest or task.data.digest()
         task.checkpoint_entries[CHECKPOINT_SECTION] = {
             "format_version": FORMAT_VERSION,
@@ -85,7 +79,7 @@ class Checkpoints(Checkpoint):
             "category_ids": category_ids(task.data, "val"),
             "data_digest": self._digest,
             "metrics": metrics if task.validated_step == task.global_step else {},
-            "finished_epochs": self._epoch,
+            "finished_epochs": epoch,
         }
         trainer.save_checkpoint(checkpoint_path(self.run_dir, name), weights_only=name == "best")
         return metrics
