@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image
 
 from fusedet.data import Record
 from fusedet.deploy.predictor import SCORE_THRESHOLD
@@ -85,8 +85,8 @@ def _picture(record: Record) -> tuple[Image.Image, float]:
 
 def _with_verdicts(record: Record, image: Judged, classes: Sequence[str]) -> Image.Image:
     picture, zoom = _picture(record)
-    for box in image.boxes[image.hits] * zoom:  # Their captions would hide the mistakes.
-        ImageDraw.Draw(picture).rectangle(box.tolist(), outline=_RIGHT, width=2)
+    right = (image.boxes[image.hits] * zoom).tolist()
+    pictures.outline(picture, right, [_RIGHT] * len(right))  # Captions would hide the mistakes.
     for colour, chosen, boxes, labels, scores in (
         (_MISSED, image.missed, image.object_boxes, image.object_labels, None),
         (_FALSE, ~image.hits, image.boxes, image.labels, image.scores),

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from PIL import Image, ImageDraw, ImageFont
@@ -52,13 +53,10 @@ def annotated(
     size = _font_size(picture)
     pen, font = ImageDraw.Draw(picture), _font(size)
     corners, inks = boxes.tolist(), [colour or _class_colour(label) for label in labels.tolist()]
-    # Backward, so that the best detections end up on top, and no line runs through a caption.
-    order = range(len(corners))[::-1]
-    for index in order:
-        pen.rectangle(corners[index], outline=inks[index], width=size // 6)
-    for index in order:
+    outline(picture, corners, inks)  # First, so that no line runs through a caption.
+    for index, label in reversed(list(enumerate(labels.tolist()))):
         x0, y0, _, y1 = corners[index]
-        name, ink = one_line(classes[int(labels[index])]), inks[index]
+        name, ink = one_line(classes[label]), inks[index]
         caption = name if scores is None else f"{name} {scores[index]:.2f}"
         width = pen.textlength(caption, font) + 4
         left = max(0, min(x0, picture.width - width))
@@ -67,6 +65,13 @@ def annotated(
         pen.rectangle((left, top, left + width, top + size + 3), fill=ink, outline="#333")
         pen.text((left + 2, top), caption, fill="black", font=font)
     return picture
+
+
+def outline(picture: Image.Image, boxes: Sequence[list[float]], inks: Sequence[Any]) -> None:
+    pen, width = ImageDraw.Draw(picture), _font_size(picture) // 6
+    # Backward, so that the best detections end up on top.
+    for box, ink in zip(reversed(boxes), reversed(inks), strict=True):
+        pen.rectangle(box, outline=ink, width=width)
 
 
 def zoomed(path: Path, size: Size, side: int) -> tuple[Image.Image, float]:
