@@ -34,7 +34,7 @@ from fusedet.training.run_folder import (
     replaced_atomically,
     write_json,
 )
-from fusedet.training.trainer import make_trainer, prepare_operators
+from fusedet.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)
 
@@ -119,11 +119,7 @@ def _workload(asked: AbConfig, config: TrainConfig, stored: Stored | None) -> tu
         raise UserError(
             "torchvision=true compares SSD's loss, so it needs a detector with model/loss=multibox."
         )
-    prepare_operators(trainer)
-    device = trainer.strategy.root_device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    return Workload.prepared(config, data, model, classes, device, trainer.precision), len(classes)
+    return Workload.prepared(config, data, model, classes, trainer), len(classes)
 
 
 def _time_steps(workload: Workload, asked: AbConfig, report: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import lightning
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +24,7 @@ from fusedet.training.assembly import TASKS
 from fusedet.training.capture import CapturedObjective, Losses, recorder_for
 from fusedet.training.config import TrainConfig
 from fusedet.training.task import Task
+from fusedet.training.trainer import prepare_operators
 
 PATHS: tuple[Backend, ...] = ("reference", "fused")
 
@@ -49,10 +51,13 @@ class Workload:
         data: DetectionData,
         model: nn.Module,
         classes: Sequence[str],
-        device: torch.device,
-        precision: str,
+        trainer: lightning.Trainer,
     ) -> "Workload":
-        """With a training batch that is on the device already."""
+        """On the trainer's device and in its precision, with a training batch that is in place."""
+        prepare_operators(trainer)
+        device, precision = trainer.strategy.root_device, trainer.precision
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
         samples = training_samples(config, data)
         batch = collate([samples[key] for key in batch_keys(samples, config.data.batch_size)])
         batch.targets.labels.clamp_(max=len(classes) - 1)

@@ -20,17 +20,16 @@ from fusedet.errors import UserError
 from fusedet.models.build import parameter_count, task_of
 from fusedet.ops.switch import Backend
 from fusedet.training.assembly import training_task
-from fusedet.training.config import TrainConfig, checked
+from fusedet.training.config import CONFIGS, TrainConfig, checked
 from fusedet.training.reading import load_data
-from fusedet.training.trainer import make_trainer, prepare_operators
+from fusedet.training.trainer import make_trainer
 
-_CONFIGS = "fusedet.configs"
 _BASELINE = "ssd_resnet"
 
 
 def entries() -> list[str]:
     """The default entry, and then the others."""
-    files = [file.name for file in (resources.files(_CONFIGS) / "model").iterdir()]
+    files = [file.name for file in (resources.files(CONFIGS) / "model").iterdir()]
     names = [file.removesuffix(".yaml") for file in files if file.endswith(".yaml")]
     return sorted(names, key=lambda name: (name != _BASELINE, name))
 
@@ -39,15 +38,13 @@ def workload_of(entry: str, size: int, batch: int, device: str) -> Workload:
     """From random weights on generated shapes, so nothing is downloaded."""
     overrides = [f"model={entry}", f"model.name={entry}", f"trainer.accelerator={device}"]
     overrides += [f"data.image_size={size}", f"data.batch_size={batch}"]
-    with hydra.initialize_config_module(_CONFIGS, version_base="1.3"):
+    with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
         values: Any = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
     config = checked(TrainConfig, values)
     trainer = make_trainer(config.trainer, quiet=True)
-    prepare_operators(trainer)
     data = load_data(config.data, ("train", "val"), task_of(config.model))
     model = training_task(config, data, resuming=False)[0].model
-    place = trainer.strategy.root_device
-    return Workload.prepared(config, data, model, data.classes, place, trainer.precision)
+    return Workload.prepared(config, data, model, data.classes, trainer)
 
 
 def size_table(workloads: Mapping[str, Workload]) -> Table:

@@ -21,9 +21,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fusedet.cli import sweep
 from fusedet.cli.console import quiet_libraries, set_up_console
-from fusedet.cli.hydra_errors import CONFIGS, EXTRAS, explain
+from fusedet.cli.hydra_errors import EXTRAS, explain
 from fusedet.cli.quoting import quote_path, quoted_text
 from fusedet.errors import UserError
+from fusedet.training.config import CONFIGS
 from fusedet.training.faults import faults_explained
 from fusedet.training.run_folder import choose_run_dir, is_follower
 

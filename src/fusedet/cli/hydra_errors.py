@@ -9,7 +9,8 @@ import hydra
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
-CONFIGS = "fusedet.configs"
+from fusedet.training.config import CONFIGS
+
 # The groups that need a plugin, with the extra that brings it.
 EXTRAS = {"search": "search", "launcher": "slurm"}
 

@@ -23,6 +23,7 @@ from fusedet.errors import config_section
 from fusedet.ops.switch import Backend
 from fusedet.settings import Fraction, NonNegative, Positive, Settings
 
+CONFIGS = "fusedet.configs"
 MIN_IMAGE_SIDE = 64
 
 Checked = TypeVar("Checked", bound=Settings)
