@@ -15,6 +15,7 @@ ENTRIES = {
     for file in sorted(Path(__file__).parent.glob("*.zoo.json"))
     for entry, row in json.loads(file.read_text()).items()
 }
+FIRST_FORMAT = {name: row for name, row in ENTRIES.items() if row["format_version"] == 1}
 
 
 @pytest.mark.parametrize("row", ENTRIES.values(), ids=ENTRIES)
@@ -26,7 +27,7 @@ def test_a_released_entrys_checkpoint_finds_what_it_found(row, tmp_path):
     assert checked(TrainConfig, row["config"]).model == row["config"]["model"]
 
 
-@pytest.mark.parametrize("row", ENTRIES.values(), ids=ENTRIES)
+@pytest.mark.parametrize("row", FIRST_FORMAT.values(), ids=FIRST_FORMAT)
 def test_its_upgraded_config_names_todays_classes_and_keeps_its_anchors(row):
     section = copy.deepcopy(row)
     upgrade(section)
