@@ -7,7 +7,7 @@ devices: 1
 num_nodes: 1
 strategy: auto
 sync_batchnorm: false # norms use the statistics of all devices' images
-precision: auto # mixed on a GPU that gains from it, else 32-true
+precision: auto # mixed on a GPU or CPU that gains from it, else 32-true
 gradient_clip_val: 10.0
 accumulate_grad_batches: 1
 check_val_every_n_epoch: 1

@@ -69,7 +69,9 @@ def train(
     if resumed is None:
         choose_run_dir(config.run_dir)
     with RunLog() as run_log, ops.backend(config.ops), faults_explained(), ExitStack() as stack:
-        trainer = make_trainer(config.trainer)
+        trainer = make_trainer(
+            config.trainer, cpu_precision=resumed.cpu_precision if resumed else None
+        )
         data = _training_data(config, last)
         model, model_config, facts = new_model(config, data, resuming=last is not None)
         if config.trainer.sync_batchnorm:
@@ -88,6 +90,7 @@ def train(
             "model": model_config,
             "data.root": config.data.absolute_root,
             "data.batch_size": config.data.batch_size,
+            "trainer.precision": trainer.precision,
         }
         values = with_overrides(values, settled)
         run_dir = claim_run_dir(config.run_dir) if resumed is None else resumed.run_dir

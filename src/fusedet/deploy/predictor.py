@@ -2,7 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,9 @@ class Predictor:
             for i, image in enumerate(images if many else [images])
         )
         results: list[Any] = []
-        with ops.FixedWeights():
+        # One batch would not repay the cache. A caller's own `FixedWeights` then stays in effect.
+        one_batch = not many or (isinstance(images, Sized) and len(images) <= options.batch_size)
+        with nullcontext() if one_batch else ops.FixedWeights():
             while batch := list(itertools.islice(pending, options.batch_size)):
                 results += self.infer(batch, options.score_threshold)
         if self.model.task == "detect":

@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from fusedet.errors import SettingError
 from fusedet.nn import BasicBlock, BatchNormAct2d, ConvAct2d, DepthwiseConv2d
+from fusedet.nn.chained import ConvNormAct, chained
 
 _SMALL_START = 0.25
+_IDENTITY = nn.Identity()
 
 
 def _odd(size: int) -> int:
@@ -42,7 +44,7 @@ def convolution(
 def conv_norm(
     channels: int, width: int, kernel_size: int, stride: int = 1, act: str = "relu"
 ) -> nn.Sequential:
-    return nn.Sequential(
+    return ConvNormAct(
         convolution(channels, width, kernel_size, stride), BatchNormAct2d(width, act=act)
     )
 
@@ -84,8 +86,8 @@ class Bottleneck(Block):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        inner = self.bn2(self.conv2(self.bn1(self.conv1(x))))
-        return self.bn3(self.conv3(inner), self.downsample(x))
+        layers = ((self.conv1, self.bn1), (self.conv2, self.bn2), (self.conv3, self.bn3))
+        return chained(x, layers, self.downsample)
 
 
 class Depthwise(Block):
@@ -112,8 +114,8 @@ class Depthwise(Block):
         self.has_residual = (channels, stride) == (width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        mixed = self.pointwise(self.bn1(self.depthwise(x)))
-        return self.bn2(mixed, x if self.has_residual else None)
+        layers = ((self.depthwise, self.bn1), (self.pointwise, self.bn2))
+        return chained(x, layers, _IDENTITY if self.has_residual else None)
 
 
 BLOCKS: dict[str, type[Block]] = {"basic": Basic, "bottleneck": Bottleneck, "depthwise": Depthwise}

@@ -13,6 +13,7 @@ from fusedet.detection.structures import FeatureMap
 from fusedet.errors import SettingError
 from fusedet.models.blocks import OddSize, conv_norm, start_small
 from fusedet.nn import BatchNormAct2d, ConvAct2d, DepthwiseConv2d, SpatialPyramidPool
+from fusedet.ops._replay import replayed_when
 from fusedet.ops.conv2d import aligned_channels
 
 _MAX_SUMMARY_WEIGHTS = 2**28
@@ -21,6 +22,7 @@ _MAX_SUMMARY_WEIGHTS = 2**28
 class _PaddedPredictor(ConvAct2d):
     """Appends channels of zeros, up to a count that the fused backend's convolution is fast at."""
 
+    @replayed_when(lambda conv: not conv.training)
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         assert bias is not None

@@ -10,6 +10,7 @@ from fusedet import ops
 from fusedet.nn import norm_state
 from fusedet.ops._convolution.convolution import checked_convolution
 from fusedet.ops._norm.norm import check_settings
+from fusedet.ops._replay import replayed_when
 from fusedet.ops.tensors import Pair, as_pair, check_input, values_per_channel
 
 PerConvolution = int | Sequence[int | Pair]
@@ -90,6 +91,10 @@ class BasicBlock(nn.Module):
         self.find_conv_max = find_conv_max
         self.conv_max: dict[str, Tensor] = {}
 
+    def _is_frozen(self) -> bool:
+        return not (self.bn1.training or self.trainable_statistics or self.find_conv_max)
+
+    @replayed_when(_is_frozen)
     def forward(self, x: Tensor) -> Tensor:
         check_input("x", x, ranks=(4,))
         layers: list[Any] = [(self.conv1, self.bn1), (self.conv2, self.bn2)]

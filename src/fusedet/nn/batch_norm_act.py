@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from fusedet import ops
 from fusedet.nn import norm_state
 from fusedet.ops._norm.norm import check_activation, check_settings
+from fusedet.ops._replay import replayed_when
 from fusedet.ops.tensors import check_input
 
 
@@ -35,6 +36,7 @@ class BatchNormAct2d(nn.BatchNorm2d):
         super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
         self.act = act
 
+    @replayed_when(lambda norm: not norm.training)
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         check_input("x", x, ranks=(4,))
         return norm_state.call(ops.batch_norm_act, self, x, act=self.act, residual=residual)
@@ -49,6 +51,7 @@ class BatchNormReluPool2d(nn.BatchNorm2d):
     The state_dict and the arguments are those of `nn.BatchNorm2d`. `eps` is at most 0.001.
     """
 
+    @replayed_when(lambda norm: not norm.training)
     def forward(self, x: Tensor) -> Tensor:
         check_input("x", x, ranks=(4,))
         return norm_state.call(ops.batch_norm_relu_pool, self, x)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from fusedet import ops
 from fusedet.ops._norm.norm import check_activation
+from fusedet.ops._replay import replayed_when
 from fusedet.ops.tensors import Pair, as_pair
 
 
@@ -35,6 +36,10 @@ class ConvAct2d(nn.Conv2d):
         geometry = (kernel_size, stride, as_pair("padding", padding, minimum=0), dilation)
         super().__init__(in_channels, out_channels, *geometry, groups, bias)
         self.act = act
+
+    @replayed_when(lambda conv: not conv.training)
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         geometry: Any = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}

@@ -10,7 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from fusedet.ops import tensors
 from fusedet.ops._convolution import direct, winograd
+from fusedet.ops._convolution.choice import filter_for, method_for
 from fusedet.ops._convolution.convolution import Convolution, checked_convolution
+from fusedet.ops._convolution.method import Method
 from fusedet.ops._norm import norm
 from fusedet.ops._norm.norm import Upstream
 from fusedet.ops.fixed_weights import made_once
@@ -42,7 +44,7 @@ def conv2d(
     tensors.check_images("x", x)
     norm.check_activation(act)
     convolution = checked_convolution("", stride, padding, dilation, groups)
-    weight = convolution.checked_filter("weight", weight, x, x.shape[1])
+    convolution.check_filter("weight", weight, x, x.shape[1])
     convolution.output_shape("weight", x.shape, weight)
     if bias is not None:
         tensors.check_input("bias", bias, ranks=(1,))
@@ -50,14 +52,17 @@ def conv2d(
         tensors.check_tensor("bias", bias, weight.shape[:1], dtype, x.device)
 
     if not use_kernels(x.device, "conv2d"):
-        return norm.reference_activation(convolution.forward(x, weight, bias), act)
-    source = channels_last(x)
+        y = convolution.forward(x, tensors.autocast_filter(weight), bias)
+        return norm.reference_activation(y, act)
+    method = method_for(convolution, x, x.shape, weight)
+    source, weight = channels_last(x), filter_for(method, weight)
     if _takes_blocks(convolution, x) and not tensors.needs_backward(x):
         convolution, source, weight = _in_blocks(convolution, source, weight)
     if bias is not None:
         bias = bias.to(tensors.math_dtype(weight.dtype)).contiguous()
     with_mask = act != "identity" and tensors.needs_backward(x, weight, bias)
-    y = _Fused.apply(source.to(weight.dtype), weight, bias, convolution, act, with_mask)
+    source = source.to(tensors.convolution_dtype(x))
+    y = _Fused.apply(source, weight, bias, convolution, method, act, with_mask)
     return tensors.in_layout_of(x, y)
 
 
@@ -97,15 +102,16 @@ class _Fused(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         convolution: Convolution,
+        method: Method | None,
         act: str,
         with_mask: bool,
     ) -> Tensor:
-        if winograd.suits(convolution, x, weight):
+        if method is not None:
             relu = act == "relu" and not with_mask
             transformed = made_once(
-                weight, [bias], partial(winograd.transformed, weight, bias=bias)
+                weight, [bias], partial(method.transformed, weight, bias=bias), method.name
             )
-            y = winograd.forward(x, transformed, relu=relu)
+            y = method.forward(x, transformed, relu=relu)
             bias, act = None, "identity" if relu else act
         else:
             y = direct.forward(convolution, x, weight)
@@ -113,7 +119,7 @@ class _Fused(torch.autograd.Function):
         if bias is not None or act != "identity":
             mask = kernels.bias_act_(y, bias, norm.ACTIVATIONS.index(act), with_mask)
         ctx.save_for_backward(x, weight, mask if with_mask else None)
-        ctx.convolution = convolution
+        ctx.convolution, ctx.method = convolution, method
         return y
 
     @staticmethod
@@ -125,9 +131,11 @@ class _Fused(torch.autograd.Function):
         if need_bias or mask is not None:
             sums, masked = kernels.batch_norm_grad_sums(dy, mask, None, None, mask is not None)
             dy, dbias = dy if mask is None else masked, sums[0] if need_bias else None
-        if winograd.suits(ctx.convolution, x, weight):
-            dsource, dweight = winograd.backward(Upstream(dy), None, x, weight, need_x, need_weight)
+        if ctx.method is not None:
+            dsource, dweight = ctx.method.backward(
+                Upstream(dy), None, x, weight, need_x, need_weight
+            )
             dx = None if dsource is None else dsource.dy
         else:
             dx, dweight = direct.backward(ctx.convolution, dy, x, weight, need_x, need_weight)
-        return dx, dweight, dbias, None, None, None
+        return dx, dweight, dbias, None, None, None, None

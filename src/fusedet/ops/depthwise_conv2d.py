@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fusedet.ops import tensors
+from fusedet.ops._convolution import direct
 from fusedet.ops._convolution.convolution import Convolution, checked_convolution
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
@@ -56,8 +57,8 @@ class _Fused(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, convolution: Convolution
     ) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.geometry = (convolution.stride, convolution.padding, convolution.dilation)
-        y: Tensor = kernels.depthwise_forward(x, weight, bias, *ctx.geometry)
+        ctx.convolution = convolution
+        y: Tensor = kernels.depthwise_forward(x, weight, bias, *convolution[:3])
         return y
 
     @staticmethod
@@ -66,11 +67,5 @@ class _Fused(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         need_x, need_weight, need_bias = ctx.needs_input_grad[:3]
         dy = channels_last(dy)
-        return (
-            kernels.depthwise_grad_input(dy, weight, x.shape, *ctx.geometry) if need_x else None,
-            kernels.depthwise_grad_filter(dy, x, weight.shape, *ctx.geometry)
-            if need_weight
-            else None,
-            dy.sum(dim=(0, 2, 3)) if need_bias else None,
-            None,
-        )
+        grads = direct.depthwise_backward(ctx.convolution, dy, x, weight, need_x, need_weight)
+        return *grads, dy.sum(dim=(0, 2, 3)) if need_bias else None, None

@@ -1,4 +1,4 @@
-"""A cache of folded and Winograd-transformed filters, for inference with constant weights."""
+"""A cache of folded and transformed filters, for inference with constant weights."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -15,18 +15,32 @@ _thread = threading.local()
 class FixedWeights:
     """A context manager in which the CPU's operators cast, fold and transform a filter once.
 
+    The modules of `fusedet.nn` also record their kernels' calls, and replay them without checks.
     The cache takes four times the filters' memory, and lives as long as this object. Make a new
     one after any change to the weights or the running statistics.
     """
 
     def __init__(self) -> None:
-        self._made: dict[tuple[int, object], tuple[Sequence[Tensor | None], Any]] = {}
+        self._made: dict[object, Any] = {}
 
     def __enter__(self) -> None:
         vars(_thread).setdefault("entered", []).append(self)
 
     def __exit__(self, *_: object) -> None:
         _thread.entered.pop()
+
+
+def active() -> dict[object, Any] | None:
+    """The cache of the innermost `FixedWeights` on this thread, unless torch is compiling."""
+    if torch.compiler.is_compiling() or not getattr(_thread, "entered", None):
+        return None
+    made: dict[object, Any] = _thread.entered[-1]._made
+    return made
+
+
+def is_fixed(filter_: Tensor) -> bool:
+    """Whether what is made of this filter is kept. Any but a parameter may be a temporary."""
+    return isinstance(filter_, torch.nn.Parameter) and active() is not None
 
 
 def made_once(
@@ -36,12 +50,9 @@ def made_once(
 
     `kind` tells apart the things that are made of one filter.
     """
-    # Anything but a parameter may be a temporary, and those would pile up.
-    if torch.compiler.is_compiling() or not isinstance(filter_, torch.nn.Parameter):
+    made, sources = active(), (filter_, *others)
+    if made is None or not is_fixed(filter_):
         return make()
-    if not getattr(_thread, "entered", None):
-        return make()
-    made, sources = _thread.entered[-1]._made, (filter_, *others)
     kept = made.get((id(filter_), kind))
     if kept is None or list(map(id, kept[0])) != list(map(id, sources)):
         kept = made[id(filter_), kind] = (sources, make())

@@ -123,40 +123,64 @@ def winograd_filter(filter_: Tensor, *_: Any) -> Tensor:
     return filter_.new_empty(36 * odd_pitch(inputs * odd_pitch(outputs)))
 
 
-_WINOGRAD_INPUT = "Tensor x, Tensor? x_stats, Tensor? x_weight, Tensor? x_bias, Tensor filter"
-
-
-@_operator(
-    f"({_WINOGRAD_INPUT}, Tensor spectra, Tensor? stats, Tensor? weight, Tensor? bias,"
-    " Tensor? residual, bool relu, bool with_stats, Tensor(a!)? running_mean,"
-    " Tensor(b!)? running_var, float momentum, float eps) -> (Tensor, Tensor)"
+_GEOMETRY = "int[] stride, int[] padding, int[] dilation"
+_SOURCE = "Tensor x, Tensor? x_stats, Tensor? x_weight, Tensor? x_bias, Tensor filter"
+_FORWARD = (
+    f"{_SOURCE}, Tensor spectra, Tensor? stats, Tensor? weight, Tensor? bias, Tensor? residual,"
+    " bool relu, bool with_stats, Tensor(a!)? running_mean, Tensor(b!)? running_var,"
+    " float momentum, float eps"
 )
+_BACKWARD = (
+    f"{_SOURCE}, Tensor dy, Tensor? mask, Tensor? y, Tensor? stats, Tensor? weight, Tensor? sums,"
+    " SymInt count, Tensor? added, Tensor? added_mask, bool with_dx, bool with_dfilter"
+)
+
+
+def _no_pair(x: Tensor) -> Tensor:
+    return x.new_empty(0, dtype=math_dtype(x.dtype))
+
+
+@_operator(f"({_FORWARD}) -> (Tensor, Tensor)")
 def winograd_forward(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    filter_, with_stats = others[3], others[-5]
-    y = _image_like(x, (x.shape[0], filter_.shape[0], *x.shape[2:]))
-    return y, _per_channel_pair(y) if with_stats else x.new_empty(0)
+    return implicit_gemm_forward(x, *others, (1, 1), (1, 1), (1, 1))
 
 
-@_operator(
-    f"({_WINOGRAD_INPUT}, Tensor dy, Tensor? mask, Tensor? y, Tensor? stats, Tensor? weight,"
-    " Tensor? sums, SymInt count, Tensor? added, Tensor? added_mask, bool with_dx,"
-    " bool with_dfilter) -> (Tensor, Tensor, Tensor)"
-)
+@_operator(f"({_BACKWARD}) -> (Tensor, Tensor, Tensor)")
 def winograd_backward(x: Tensor, x_stats: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
     filter_, with_dx, with_dfilter = others[2], *others[-2:]
-    return (
-        _image_like(x, x.shape) if with_dx else x.new_empty(0),
-        _image_like(x, filter_.shape) if with_dfilter else x.new_empty(0),
-        _per_channel_pair(x) if with_dx and x_stats is not None else x.new_empty(0),
+    x_sums = _per_channel_pair(x) if with_dx and x_stats is not None else _no_pair(x)
+    return *_convolution_grads(x, filter_, (with_dx, with_dfilter)), x_sums
+
+
+@_operator("(Tensor like) -> int")
+def implicit_gemm_core(like: Tensor) -> int:
+    return 0
+
+
+@_operator("(Tensor filter, Tensor? stats, Tensor? weight) -> Tensor")
+def implicit_gemm_filter(filter_: Tensor, *_: Any) -> Tensor:
+    outputs, inputs, rows, columns = filter_.shape
+    steps = rows * (1 if columns * inputs <= 32 else columns * ((inputs + 31) // 32))
+    return filter_.new_empty((outputs + 31) // 32 * steps * 512)
+
+
+@_operator(f"({_FORWARD}, {_GEOMETRY}) -> (Tensor, Tensor)")
+def implicit_gemm_forward(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    filter_, with_stats = others[3], others[-8]
+    y = _image_like(
+        x, Convolution._make((*others[-3:], 1)).output_shape("filter", x.shape, filter_)
     )
+    return y, _per_channel_pair(y) if with_stats else _no_pair(x)
+
+
+@_operator(f"({_BACKWARD}, {_GEOMETRY}) -> (Tensor, Tensor, Tensor)")
+def implicit_gemm_backward(x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return winograd_backward(x, *others[:-3])
 
 
 @_operator("(Tensor like, Tensor x, int[] padding, SymInt[] size) -> Tensor")
 def space_to_depth(like: Tensor, x: Tensor, padding: Sequence[int], size: Sequence[int]) -> Tensor:
     return _image_like(like, (x.shape[0], 16, *size))
-
-
-_GEOMETRY = "int[] stride, int[] padding, int[] dilation"
 
 
 @_operator(
@@ -169,7 +193,7 @@ def tapwise_backward(x: Tensor, filter_: Tensor, *others: Any) -> tuple[Tensor, 
 
 def _convolution_grads(x: Tensor, filter_: Tensor, needs: Sequence[bool]) -> tuple[Tensor, ...]:
     wanted = zip((x, filter_), needs, strict=True)
-    return tuple(_image_like(x, like.shape) if asked else x.new_empty(0) for like, asked in wanted)
+    return tuple(_image_like(t, t.shape) if asked else t.new_empty(0) for t, asked in wanted)
 
 
 @_operator("(Tensor x, Tensor filter) -> Tensor")

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
+
+from fusedet.ops.fixed_weights import made_once
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -53,6 +56,14 @@ def convolution_dtype(x: Tensor) -> torch.dtype:
     if autocast_enabled(x) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
+
+
+def autocast_filter(filter_: Tensor) -> Tensor:
+    """The filter as a convolution casts it. Under `FixedWeights`, the CPU casts it once."""
+    dtype = convolution_dtype(filter_)
+    if dtype != filter_.dtype and filter_.device.type == "cpu" and not torch.is_grad_enabled():
+        return made_once(filter_, (), partial(filter_.to, dtype), kind=dtype)
+    return filter_.to(dtype)
 
 
 def needs_backward(*tensors: Tensor | None) -> bool:

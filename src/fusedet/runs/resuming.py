@@ -23,6 +23,8 @@ class ResumePoint(NamedTuple):
     run_dir: Path
     last: Checkpoint | None
     """The last checkpoint. None if the run stopped in its first epoch, which then starts again."""
+    cpu_precision: str | None = None
+    """What `precision=auto` has to mean on a CPU for the run to keep its precision."""
 
 
 def resumed_config(
@@ -42,7 +44,9 @@ def resumed_config(
         placement = ("strategy", "devices", "num_nodes")
         chosen = {f"trainer.{key}": overrides["trainer"][key] for key in placement}
         overrides = chosen | {key: value for key, value in overrides.items() if key != "trainer"}
-    return with_overrides(config, overrides), ResumePoint(run_dir, last)
+    # A run stores the precision that it chose. Those of 0.2.0 and before stored "auto".
+    cpu_precision = None if "trainer.precision" in overrides else "32-true"
+    return with_overrides(config, overrides), ResumePoint(run_dir, last, cpu_precision)
 
 
 def write_config(run_dir: Path, config: Mapping[str, Any]) -> None:

@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 import torch
-from lightning.pytorch.accelerators import CUDAAccelerator
+from lightning.pytorch.accelerators import CUDAAccelerator, MPSAccelerator
 
 from fusedet import gpus
 from fusedet.errors import UserError
@@ -41,11 +41,19 @@ def without_unusable_gpus(accelerator: Any, devices: Any) -> tuple[Any, Any]:
     return "cpu", 1 if everything else len(wanted)
 
 
-def best_precision(accelerator: Any, devices: Any) -> str:
-    """The fastest `trainer.precision` that all the devices have."""
-    if accelerator not in _MAY_MEAN_CUDA or not torch.cuda.is_available():
-        return "32-true"
-    return gpus.fastest_precision(_indices(devices))
+def best_precision(accelerator: Any, devices: Any, on_cpu: str | None = None) -> str:
+    """The fastest `trainer.precision` that all the devices have. `on_cpu` replaces the CPU's."""
+    if accelerator in _MAY_MEAN_CUDA and torch.cuda.is_available():
+        return gpus.fastest_precision(_indices(devices))
+    if accelerator == "cpu" or (accelerator == "auto" and not MPSAccelerator.is_available()):
+        return on_cpu or fastest_cpu_precision()
+    return "32-true"
+
+
+def fastest_cpu_precision() -> str:
+    """bfloat16 on the CPUs for whose instructions the kernels have a core, else float32."""
+    has = torch.cpu.get_capabilities().get
+    return "bf16-mixed" if has("amx_bf16") or has("avx512_bf16") else "32-true"
 
 
 def _indices(devices: Any) -> list[int]:

@@ -13,7 +13,11 @@ from fusedet import ops
 from fusedet.errors import UserError
 from fusedet.runs.folder import is_follower
 from fusedet.training import cluster
-from fusedet.training.accelerator import best_precision, without_unusable_gpus
+from fusedet.training.accelerator import (
+    best_precision,
+    fastest_cpu_precision,
+    without_unusable_gpus,
+)
 from fusedet.training.callbacks.checkpoints import AtomicCheckpointIO
 from fusedet.training.callbacks.progress import Reporter
 from fusedet.training.config import TrainerConfig, autocast_dtype
@@ -32,8 +36,13 @@ _OWN_ARGUMENTS: dict[str, Any] = {
 }
 
 
-def make_trainer(config: TrainerConfig, quiet: bool = False) -> lightning.Trainer:
-    """A Trainer that writes nothing, and reports progress unless it is `quiet`."""
+def make_trainer(
+    config: TrainerConfig, quiet: bool = False, cpu_precision: str | None = None
+) -> lightning.Trainer:
+    """A Trainer that writes nothing, and reports progress unless it is `quiet`.
+
+    `cpu_precision` is what `precision=auto` means on a CPU, in place of the fastest.
+    """
     for library in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(library).setLevel(logging.WARNING)  # Its banners and tips are noise.
     # Lightning's sync_batchnorm would replace each fused norm, and so drop the activations.
@@ -54,7 +63,7 @@ def make_trainer(config: TrainerConfig, quiet: bool = False) -> lightning.Traine
         placement = without_unusable_gpus(arguments.get("accelerator", "auto"), devices)
         arguments["accelerator"], arguments["devices"] = placement
         if arguments.get("precision", "auto") == "auto":
-            arguments["precision"] = best_precision(*placement)
+            arguments["precision"] = best_precision(*placement, cpu_precision)
     callbacks: list[lightning.Callback] = [] if quiet or is_follower() else [reporter]
     plugins = [AtomicCheckpointIO(), *cluster.plugins()]
     with trainer_errors(ValueError, TypeError, RuntimeError):  # how it refuses its arguments
@@ -81,4 +90,6 @@ def prepare_operators(trainer: lightning.Trainer) -> str:
     backend = ops.resolve_backend(device)
     devices = f"{trainer.world_size} x {device.type}" if trainer.world_size > 1 else device.type
     log.info("Operators: %s, on %s in %s.", backend, devices, trainer.precision)
+    if device.type == "cpu" and trainer.precision not in ("32-true", fastest_cpu_precision()):
+        log.warning("This CPU has no fast bfloat16. Set trainer.precision=32-true for more speed.")
     return backend

@@ -8,4 +8,6 @@ void parallel_for(int64_t count, int64_t grain, const std::function<void(int64_t
   torch::stable::parallel_for(0, count, grain, body);
 }
 
+int64_t thread_count() { return torch::stable::get_num_threads(); }
+
 }  // namespace fusedet

@@ -172,6 +172,10 @@ class Call {
     return allocate(wanted ? sizes : Sizes{0}, element_type());
   }
 
+  Tensor allocate_math_if(bool wanted, const Sizes& sizes) const {
+    return allocate(wanted ? sizes : Sizes{0}, math_type());
+  }
+
   Tensor allocate_like_input() const {
     return allocated(sizes_of(input_), [&] { return torch::stable::empty_like(input_); });
   }

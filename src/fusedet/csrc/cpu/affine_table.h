@@ -8,10 +8,10 @@
 
 namespace fusedet::batch_norm {
 
-// Per-channel values, padded so that the last vector can be read whole.
+// Per-channel values, padded so that the last two vectors can be read whole.
 template <typename M>
 std::vector<M> channel_table(int64_t channels) {
-  return std::vector<M>(round_up(channels, kWidth));
+  return std::vector<M>(round_up(channels, 2 * kWidth));
 }
 
 template <typename M>

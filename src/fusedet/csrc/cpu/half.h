@@ -1,7 +1,7 @@
 // Conversion between stored elements and registers, for all four element types.
 //
 // The 16-bit types are converted with integer vector arithmetic: `_Float16` and `__bf16` are
-// missing from compilers that are still common.
+// missing from compilers that are still common. vec.h has shortcuts for bfloat16 on x86.
 #pragma once
 
 #include <cstring>
@@ -57,6 +57,13 @@ FUSEDET_INLINE Simd<Math<T>, N> widen(const T* source) {
   }
 }
 
+// Each lane's nearest bfloat16, in its low half.
+template <int N>
+FUSEDET_INLINE Simd<uint32_t, N> bfloat16_bits(const Simd<float, N>& values) {
+  const auto bits = (Simd<uint32_t, N>)values;
+  return values != values ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // Rounds to nearest, ties to even.
 template <int N, typename T>
 FUSEDET_INLINE void narrow(T* target, const Simd<Math<T>, N>& values) {
@@ -64,20 +71,19 @@ FUSEDET_INLINE void narrow(T* target, const Simd<Math<T>, N>& values) {
     std::memcpy(target, &values, sizeof(values));
   } else {
     using Words = Simd<uint32_t, N>;
-    const Words bits = (Words)values;
-    const Words magnitude = bits & 0x7fffffff;
     Words result;
     if constexpr (std::is_same_v<T, BFloat16>) {
-      result = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+      result = bfloat16_bits<N>(values);
     } else {
+      const Words bits = (Words)values, magnitude = bits & 0x7fffffff;
       // Adding 0.5 leaves a multiple of 2^-24, the subnormal step, in the low bits.
       const Words subnormal = (Words)((Simd<float, N>)magnitude + 0.5f) & 0xffff;
       result = (magnitude - kRebias + 0xfff + (magnitude >> 13 & 1)) >> 13;
       result = magnitude < kRebias + (1 << 23) ? subnormal : result;
       result = result > 0x7c00 ? 0x7c00 : result;
       result |= bits >> 16 & 0x8000;
+      result = magnitude > kFloatInfinity ? 0x7fff : result;
     }
-    result = magnitude > kFloatInfinity ? 0x7fff : result;  // NaN in both formats
     const auto stored = __builtin_convertvector(result, Simd<uint16_t, N>);
     std::memcpy(target, &stored, sizeof(stored));
   }

@@ -16,10 +16,26 @@ struct Product {
   M* c = nullptr;
   int64_t c_pitch = 0;
   bool accumulate = false;
+
+  void skip_rows(int64_t count) {
+    rows -= count;
+    a += count * a_row_step;
+    c += count * c_pitch;
+  }
+
+  void skip_columns(int64_t count) {
+    columns -= count;
+    b += count;
+    c += count;
+  }
 };
 
 // Meanwhile it draws the operands of `next`, which may be null, into the cache.
 template <typename M>
 void multiply(const Product<M>& product, const Product<M>* next);
+
+// The same with each row of a and each column of b scaled and rounded to 13 bits, where the CPU
+// multiplies 16-bit integers twice as fast. One of a's steps is 1, along a multiple of kWidth.
+void multiply_rounded(const Product<float>& product, const Product<float>* next);
 
 }  // namespace fusedet

@@ -78,6 +78,15 @@ class AlignedBuffer {
   std::vector<Vec<M>> vectors_;
 };
 
+// A thread's working memory, which it keeps from call to call. It holds leftovers.
+template <typename T>
+T* scratch(int slot, int64_t count) {
+  thread_local std::vector<Vec<float>> slots[8];
+  const size_t vectors = ceil_div(count * sizeof(T), sizeof(Vec<float>));
+  if (slots[slot].size() < vectors) slots[slot].resize(vectors);
+  return reinterpret_cast<T*>(slots[slot].data());
+}
+
 // Reads `count` values from any address; the other lanes are 0.
 template <typename T>
 FUSEDET_INLINE Vec<Math<T>> load(const T* source, int count = kWidth) {
@@ -85,6 +94,13 @@ FUSEDET_INLINE Vec<Math<T>> load(const T* source, int count = kWidth) {
 #ifdef __AVX512F__
   if constexpr (std::is_same_v<T, float>) {
     if (count < kWidth) return {_mm512_maskz_loadu_ps((1u << count) - 1, source)};
+  }
+#endif
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const __m256i bits = count < kWidth ? _mm256_maskz_loadu_epi16((1u << count) - 1, source)
+                                        : _mm256_loadu_si256((const __m256i*)source);
+    return {_mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(bits), 16))};
   }
 #endif
   T padded[kWidth];
@@ -105,11 +121,27 @@ FUSEDET_INLINE void store(T* target, const Vec<Math<T>>& value, int count = kWid
     if (count < kWidth) return _mm512_mask_storeu_ps(target, (1u << count) - 1, value.parts[0]);
   }
 #endif
+#ifdef __AVX512BF16__  // It rounds as `narrow` does, but takes values under 1.2e-38 to zero.
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const __m256i bits = (__m256i)_mm512_cvtneps_pbh(value.parts[0]);
+    return count < kWidth ? _mm256_mask_storeu_epi16(target, (1u << count) - 1, bits)
+                          : _mm256_storeu_si256((__m256i*)target, bits);
+  }
+#endif
   T padded[kWidth];
   T* whole = count < kWidth ? padded : target;
 #pragma GCC unroll 8
   for (int i = 0; i < V::kParts; ++i) narrow<V::kLanes>(whole + i * V::kLanes, value.parts[i]);
   if (count < kWidth) std::memcpy(target, padded, count * sizeof(T));
+}
+
+// The values as they are once stored in a T.
+template <typename T>
+FUSEDET_INLINE Vec<Math<T>> rounded(const Vec<Math<T>>& value) {
+  if constexpr (sizeof(T) > 2) return value;
+  T stored[kWidth];
+  store(stored, value);
+  return load(stored);
 }
 
 template <typename T>
@@ -170,6 +202,9 @@ FUSEDET_INLINE uint32_t bits_less_equal(const Vec<M>& a, const Vec<M>& b) {
 // v[i] where bit i is set, else 0.
 template <typename M>
 FUSEDET_INLINE Vec<M> keep_bits(const Vec<M>& v, uint32_t bits) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<M, float>) return {_mm512_maskz_mov_ps(bits, v.parts[0])};
+#endif
   using Int = std::conditional_t<sizeof(M) == 8, int64_t, int32_t>;
   return Vec<M>::from_parts([&](int i) FUSEDET_LAMBDA {
     Simd<Int, Vec<M>::kLanes> lane_bits;

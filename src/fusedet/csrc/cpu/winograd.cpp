@@ -3,65 +3,13 @@
 // filter's gradient. Norms, activations and sums ride on the transforms' reads and writes.
 #include "kernels/winograd.h"
 
-#include "cpu/affine_table.h"
 #include "cpu/matmul.h"
 #include "cpu/winograd_tiles.h"
 
 namespace fusedet::winograd {
 namespace {
 
-using batch_norm::AffineTable;
-using batch_norm::SumPair;
-
 constexpr int kFilterSize = kTaps * kTaps;
-
-template <typename M>
-class InputReader {
- public:
-  InputReader(const Input& input, int64_t channels)
-      : x(input.x, channels),
-        normalized(input.norm.stats),
-        norm(batch_norm::forward_table<M>(input.norm, channels)) {}
-
-  template <int kSide>
-  FUSEDET_INLINE void read(Window<kSide> window, int64_t c,
-                           Square<M, size_t(kSide)>& values) const {
-    if (!normalized) {
-      return window.gather(values,
-                           [x = x, c](int64_t pixel) FUSEDET_LAMBDA { return x.read(pixel, c); });
-    }
-    window.gather(values, [x = x, c, affine = norm.at(c)](int64_t pixel)
-                              FUSEDET_LAMBDA { return at_least(affine(x.read(pixel, c)), M(0)); });
-  }
-
-  const Image<M> x;
-  const bool normalized;
-  const AffineTable<M> norm;
-};
-
-template <typename M>
-class GradReader {
- public:
-  explicit GradReader(const batch_norm::GradInputParams& p)
-      : dy_(p.dy, p.shape.channels),
-        y_(p.sums ? p.x : nullptr, p.shape.channels),
-        mask_(p.mask),
-        norm_(batch_norm::forward_table<M>(p.norm, p.shape.channels)),
-        correction_(batch_norm::correction_table<M>(p)) {}
-
-  FUSEDET_INLINE void read(Window<kPatch> window, int64_t c, Square<M, kPatch>& values) const {
-    window.gather(values, [dy = dy_, y = y_, mask = mask_, c, scale = norm_.at(c).scale,
-                           correction = correction_.at(c)](int64_t pixel) FUSEDET_LAMBDA {
-      const Vec<M> g = dy.read(pixel, c, mask);
-      return (y.data ? g - correction(y.read(pixel, c)) : g) * scale;
-    });
-  }
-
- private:
-  const Image<M> dy_, y_;
-  const uint8_t* mask_;
-  const AffineTable<M> norm_, correction_;
-};
 
 // Transforms what `reader` gives for the tiles of rows `begin` to `end` of a batch.
 template <typename Transform, int kSide, typename M, typename Reader>
@@ -71,7 +19,7 @@ void put_tiles(const Reader& reader, const Shape& shape, int64_t channels, int64
   for (int64_t row = begin; row < end; ++row) {
     const Window<kSide> window(shape, first_tile + row);
     for (int64_t c = 0; c < channels; c += kWidth) {
-      reader.read(window, c, values);
+      window.gather(values, reader.at(c));
       spectra.template put<Transform>(row, c, values);
     }
   }
@@ -80,8 +28,8 @@ void put_tiles(const Reader& reader, const Shape& shape, int64_t channels, int64
 // The scaled filter's spectra as [inputs, outputs], which takes a transposition.
 template <typename M>
 void transform_filter_as(const FilterParams& p) {
-  const int64_t inputs = p.inputs, outputs = p.outputs;
-  const Spectra<M> spectra(p.spectra, inputs, outputs);
+  const int64_t inputs = p.shape.inputs, outputs = p.shape.outputs;
+  const Spectra<M> spectra(p.prepared, inputs, outputs);
   const std::vector<M> scales = batch_norm::forward_table<M>(p.folded, outputs).scale;
   const M* filter = static_cast<const M*>(p.filter);
   spectra.clear_padding(inputs, outputs);
@@ -141,12 +89,19 @@ void take_filter_grad(const BackwardParams& p, const Spectra<M> spectra) {
   });
 }
 
-template <typename M, typename ProductAt>
+// For bfloat16 images the products are in integers. In bfloat16 they would err 3 times as much as
+// a direct convolution.
+template <typename T, typename ProductAt, typename M = Math<T>>
 void multiply_points(const ProductAt& product_at) {
   parallel_for(kPoints, 1, [&](int64_t begin, int64_t end) {
     for (int point = int(begin); point < end; ++point) {
       const Product<M> next = product_at(point + 1);
-      multiply(product_at(point), point + 1 < end ? &next : nullptr);
+      const Product<M>* upcoming = point + 1 < end ? &next : nullptr;
+      if constexpr (std::is_same_v<T, M>) {
+        multiply(product_at(point), upcoming);
+      } else {
+        multiply_rounded(product_at(point), upcoming);
+      }
     }
   });
 }
@@ -168,25 +123,6 @@ Product<M> filtering(int point, int64_t tiles, int64_t inputs, int64_t outputs,
           .c_pitch = results.pitch};
 }
 
-// Two sums per channel, kept apart for each group of tiles until the end.
-class GroupSums {
- public:
-  GroupSums(const Batches& batches, int64_t channels)
-      : channels_(channels), sums_(batches.groups() * channels) {}
-
-  SumPair* of(int64_t group) { return &sums_[group * channels_]; }
-
-  SumPair total(int64_t c) const {
-    SumPair sum = {};
-    for (size_t i = c; i < sums_.size(); i += channels_) sum += sums_[i];
-    return sum;
-  }
-
- private:
-  int64_t channels_;
-  std::vector<SumPair> sums_;
-};
-
 // A mean and a sum of squared deviations, which tiles join by Chan's rule.
 template <typename M>
 struct Moments {
@@ -206,26 +142,20 @@ struct Moments {
   }
 };
 
-template <typename M>
-void finish_outputs(const ForwardParams& p, const AffineTable<M>& folded, int64_t first_tile,
+template <typename T, typename M>
+void finish_outputs(const Shape& shape, const OutputWriter<T, kTile>& output, int64_t first_tile,
                     int64_t begin, int64_t end, const Spectra<M> results, SumPair* sums) {
-  const int64_t channels = p.shape.outputs;
-  const Image<M> y(p.y, channels), residual(p.residual, channels);
-  const M lowest = p.relu ? M(0) : M(-INFINITY);
+  const int64_t channels = shape.outputs;
   std::vector<Moments<M>> moments(sums ? channels / kWidth : 0);
   Square<M, kTile> values;
   int seen = 0;
   for (int64_t row = begin; row < end; ++row) {
-    const Window<kTile> window(p.shape, first_tile + row);
+    const Window<kTile> window(shape, first_tile + row);
     for (int64_t c = 0; c < channels; c += kWidth) {
       results.template take<ToTile>(row, c, values);
-      const Vec<M> bias = folded(Vec<M>{}, c);
-      window.for_each([&](int i, int j, int64_t pixel) FUSEDET_LAMBDA {
-        Vec<M> value = values[i][j] + bias;
-        if (residual.data) value += residual.read(pixel, c);
-        values[i][j] = at_least(value, lowest);
-        store(y.at(pixel, c), values[i][j]);
-      });
+      const auto write = output.at(c);
+      window.for_each([&](int i, int j, int64_t pixel)
+                          FUSEDET_LAMBDA { values[i][j] = write(pixel, values[i][j]); });
       if (sums) moments[c / kWidth].add(window, values, seen);
     }
     seen += window.size();
@@ -239,70 +169,54 @@ void finish_outputs(const ForwardParams& p, const AffineTable<M>& folded, int64_
   }
 }
 
-template <typename M>
-void finish_input_grads(const BackwardParams& p, const InputReader<M>& input, int64_t first_tile,
+template <typename T, typename M>
+void finish_input_grads(const Shape& shape, const InputGradWriter<T, kTile>& dx, int64_t first_tile,
                         int64_t begin, int64_t end, const Spectra<M> results, SumPair* sums) {
-  const int64_t channels = p.shape.inputs;
-  const Image<M> dx(p.dx, channels), added(p.added, channels), x = input.x;
-  const uint8_t* const added_mask = p.added_mask;
+  const int64_t channels = shape.inputs;
   std::vector<M> totals(channels), products(channels);
   Square<M, kTile> values;
   for (int64_t row = begin; row < end; ++row) {
-    const Window<kTile> window(p.shape, first_tile + row);
+    const Window<kTile> window(shape, first_tile + row);
     for (int64_t c = 0; c < channels; c += kWidth) {
       results.template take<ToTile>(row, c, values);
-      if (added.data) {
-        window.for_each([&](int i, int j, int64_t pixel)
-                            FUSEDET_LAMBDA { values[i][j] += added.read(pixel, c, added_mask); });
-      }
-      if (input.normalized) {
-        const auto norm = input.norm.at(c);
-        Vec<M> total = load(&totals[c]), product = load(&products[c]);
-        window.for_each([&](int i, int j, int64_t pixel) FUSEDET_LAMBDA {
-          const Vec<M> value = x.read(pixel, c);
-          values[i][j] = keep_bits(values[i][j], ~bits_less_equal(norm(value), Vec<M>{}));
-          total += values[i][j];
-          product += values[i][j] * (value - norm.mean);
-        });
-        store(&totals[c], total);
-        store(&products[c], product);
-      }
+      Vec<M> total = load(&totals[c]), product = load(&products[c]);
+      const auto write = dx.at(c, kWidth, total, product);
       window.for_each([&](int i, int j, int64_t pixel)
-                          FUSEDET_LAMBDA { store(dx.at(pixel, c), values[i][j]); });
+                          FUSEDET_LAMBDA { write(pixel, values[i][j]); });
+      store(&totals[c], total);
+      store(&products[c], product);
     }
   }
   for (int64_t c = 0; c < channels; ++c) sums[c] += {totals[c], products[c]};
 }
 
-template <typename M>
+template <typename T, typename M = Math<T>>
 void forward_as(const ForwardParams& p) {
   const Shape& shape = p.shape;
   const Batches batches(shape);
-  const Spectra<M> filter(p.spectra, shape.inputs, shape.outputs);
+  const Spectra<M> filter(p.prepared, shape.inputs, shape.outputs);
   const Spectra<M> patches(p.workspace, batches.capacity(), shape.inputs);
   const Spectra<M> results(patches.end(), batches.capacity(), shape.outputs);
-  const InputReader<M> input(p.input, shape.inputs);
-  GroupSums sums(batches, shape.outputs);
-  const auto folded = batch_norm::forward_table<M>(p.folded, shape.outputs);
+  const InputReader<T, kTile> input(p.input, shape.inputs);
+  GroupSums sums(batches.groups(), shape.outputs);
+  const OutputWriter<T, kTile> output(p);
 
   batches.for_each([&](int64_t first, int64_t count) {
     Batches::for_each_group(count, [&](int64_t, int64_t begin, int64_t end) {
       put_tiles<FromPatch, kPatch>(input, shape, shape.inputs, first, begin, end, patches);
     });
-    multiply_points<M>([&](int point) {
+    multiply_points<T>([&](int point) {
       return filtering(point, count, shape.inputs, shape.outputs, patches, filter, results);
     });
     Batches::for_each_group(count, [&](int64_t group, int64_t begin, int64_t end) {
-      finish_outputs(p, folded, first, begin, end, results,
+      finish_outputs(shape, output, first, begin, end, results,
                      p.y_stats.stats ? sums.of(group) : nullptr);
     });
   });
-  for (int64_t c = 0; p.y_stats.stats && c < shape.outputs; ++c) {
-    batch_norm::store_stats<M>(p.y_stats, c, sums.total(c), 0);
-  }
+  sums.store_stats<M>(p);
 }
 
-template <typename M>
+template <typename T, typename M = Math<T>>
 void backward_as(const BackwardParams& p) {
   const Shape& shape = p.shape;
   const Batches batches(shape);
@@ -313,9 +227,10 @@ void backward_as(const BackwardParams& p) {
   const Spectra<M> patches(filter_grad.end(), batches.capacity(), shape.outputs);
   // The input's tiles, until the filter's gradient has used them. Then the gradient of the input.
   const Spectra<M> tiles(patches.end(), batches.capacity(), shape.inputs);
-  const InputReader<M> input(p.input, shape.inputs);
-  const GradReader<M> grad(p.grad);
-  GroupSums sums(batches, shape.inputs);
+  const InputReader<T, kTile> input(p.input, shape.inputs);
+  const GradReader<T, kTile> grad(p.grad);
+  const InputGradWriter<T, kTile> dx(p, input);
+  GroupSums sums(batches.groups(), shape.inputs);
 
   batches.for_each([&](int64_t first, int64_t count) {
     Batches::for_each_group(count, [&](int64_t, int64_t begin, int64_t end) {
@@ -324,7 +239,7 @@ void backward_as(const BackwardParams& p) {
         put_tiles<FromTile, kTile>(input, shape, shape.inputs, first, begin, end, tiles);
     });
     if (p.dfilter) {
-      multiply_points<M>([&](int point) {
+      multiply_points<T>([&](int point) {
         return Product<M>{.rows = shape.outputs,
                           .columns = shape.inputs,
                           .depth = count,
@@ -341,42 +256,45 @@ void backward_as(const BackwardParams& p) {
     }
     if (!p.dx) return;
     if (first == 0) put_mirrored_filter(p, filter);
-    multiply_points<M>([&](int point) {
+    multiply_points<T>([&](int point) {
       return filtering(point, count, shape.outputs, shape.inputs, patches, filter, tiles);
     });
     Batches::for_each_group(count, [&](int64_t group, int64_t begin, int64_t end) {
-      finish_input_grads(p, input, first, begin, end, tiles, sums.of(group));
+      finish_input_grads(shape, dx, first, begin, end, tiles, sums.of(group));
     });
   });
-  for (int64_t c = 0; p.x_sums && c < shape.inputs; ++c) {
-    batch_norm::store_grad_sums<M>(p.input.norm.stats, p.x_sums, shape.inputs, c, sums.total(c));
-  }
+  sums.store_grad_sums<M>(p);
 }
-
-}  // namespace
 
 int64_t spectra_size(int64_t rows, int64_t columns) { return Spectra<float>::size(rows, columns); }
 
-int64_t forward_workspace(Shape shape) {
+int64_t prepared_size(const Shape& shape) { return spectra_size(shape.inputs, shape.outputs); }
+
+int64_t forward_workspace(const Shape& shape) {
   const int64_t rows = Batches(shape).capacity();
   return spectra_size(rows, shape.inputs) + spectra_size(rows, shape.outputs);
 }
 
-int64_t backward_workspace(Shape shape) {
+int64_t backward_workspace(const Shape& shape) {
   const int filters = Batches(shape).is_single() ? 1 : 2;
   return filters * spectra_size(shape.outputs, shape.inputs) + forward_workspace(shape);
 }
 
-void transform_filter(Context context, const FilterParams& p) {
+void prepare(Context context, const FilterParams& p) {
   context.dtype == Dtype::kFloat64 ? transform_filter_as<double>(p) : transform_filter_as<float>(p);
 }
 
 void forward(Context context, const ForwardParams& p) {
-  context.dtype == Dtype::kFloat64 ? forward_as<double>(p) : forward_as<float>(p);
+  dispatch_dtype<BFloat16, BFloat16>(context.dtype, [&](auto x) { forward_as<decltype(x)>(p); });
 }
 
 void backward(Context context, const BackwardParams& p) {
-  context.dtype == Dtype::kFloat64 ? backward_as<double>(p) : backward_as<float>(p);
+  dispatch_dtype<BFloat16, BFloat16>(context.dtype, [&](auto x) { backward_as<decltype(x)>(p); });
 }
+
+}  // namespace
+
+const Algorithm kAlgorithm = {prepared_size, forward_workspace, backward_workspace,
+                              prepare,       forward,           backward};
 
 }  // namespace fusedet::winograd

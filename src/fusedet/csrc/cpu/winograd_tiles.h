@@ -1,11 +1,14 @@
 // How images are cut into tiles, and where the transformed tiles are kept.
 #pragma once
 
+#include "cpu/convolution_io.h"
 #include "cpu/parallel.h"
 #include "cpu/winograd_transforms.h"
 #include "kernels/winograd.h"
 
 namespace fusedet::winograd {
+
+using namespace convolution;
 
 // A square of pixels, which may reach beyond its image.
 template <int kSide>
@@ -13,14 +16,15 @@ struct Window {
   int64_t corner, width;         // the index of the first pixel, and the image's width
   int top, bottom, left, right;  // the part that lies inside
 
-  Window(const Shape& shape, int64_t tile) : width(shape.width) {
+  Window(const Shape& shape, int64_t tile) : width(shape.columns.x_size) {
+    const int64_t height = shape.rows.x_size;
     constexpr int kMargin = (kSide - kTile) / 2;
-    const int64_t across = ceil_div(width, kTile), down = ceil_div(shape.height, kTile);
+    const int64_t across = ceil_div(width, kTile), down = ceil_div(height, kTile);
     const int64_t y = tile / across % down * kTile - kMargin, x = tile % across * kTile - kMargin;
-    corner = (tile / (across * down) * shape.height + y) * width + x;
+    corner = (tile / (across * down) * height + y) * width + x;
     top = y < 0;
     left = x < 0;
-    bottom = int(std::min<int64_t>(kSide, shape.height - y));
+    bottom = int(std::min<int64_t>(kSide, height - y));
     right = int(std::min<int64_t>(kSide, width - x));
   }
 
@@ -45,30 +49,6 @@ struct Window {
   FUSEDET_INLINE void gather(Square<M, kSide>& values, const Read& read) const {
     if (size() < kSide * kSide) values = {};
     for_each([&](int i, int j, int64_t pixel) FUSEDET_LAMBDA { values[i][j] = read(pixel); });
-  }
-};
-
-// A channels-last tensor. Each access asks for the same place in the next tile.
-template <typename M>
-struct Image {
-  M* data;
-  int64_t channels;
-
-  Image(const void* memory, int64_t channels)
-      : data(static_cast<M*>(const_cast<void*>(memory))), channels(channels) {}
-
-  FUSEDET_INLINE M* at(int64_t pixel, int64_t c) const {
-    M* place = data + pixel * channels + c;
-    __builtin_prefetch(place + kTile * channels, 0, 2);
-    return place;
-  }
-
-  FUSEDET_INLINE Vec<M> read(int64_t pixel, int64_t c) const { return load(at(pixel, c)); }
-
-  FUSEDET_INLINE Vec<M> read(int64_t pixel, int64_t c, const uint8_t* mask) const {
-    if (!mask) return read(pixel, c);
-    const uint8_t* bits = mask + uint64_t(pixel * channels + c) / 8;
-    return keep_bits(read(pixel, c), bits[0] | bits[1] << 8);
   }
 };
 
@@ -134,7 +114,8 @@ class Batches {
   static constexpr int64_t kGroup = 6;
 
   explicit Batches(const Shape& shape)
-      : tiles_(shape.batch * ceil_div(shape.height, kTile) * ceil_div(shape.width, kTile)),
+      : tiles_(shape.batch * ceil_div(shape.rows.x_size, kTile) *
+               ceil_div(shape.columns.x_size, kTile)),
         capacity_(capacity_for(shape, tiles_)) {}
 
   int64_t tiles() const { return tiles_; }

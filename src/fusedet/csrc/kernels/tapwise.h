@@ -1,18 +1,16 @@
 // The gradients of a dense convolution as matrix products tap by tap, on the CPU alone.
 //
-// Unlike oneDNN's, they need the filter in no other layout. Tensors are as in winograd.h, but only
-// the inputs have to be a multiple of kChannelMultiple.
+// Unlike oneDNN's, they need the filter in no other layout. Tensors are as in convolution.h, in
+// float32 or float64, and the inputs are a multiple of kChannelMultiple.
 #pragma once
 
-#include "kernels/common.h"
+#include "kernels/convolution.h"
 
 namespace fusedet::tapwise {
 
 constexpr int64_t kChannelMultiple = 16;
 
-struct Axis {
-  int64_t x_size, y_size, taps, stride, padding, dilation;
-};
+using convolution::Axis;
 
 struct Params {
   int64_t batch, inputs, outputs;

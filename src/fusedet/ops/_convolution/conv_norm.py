@@ -1,12 +1,12 @@
-"""Forward and backward of a convolution plus batch norm, the unit of the fused basic block."""
+"""Forward and backward of a convolution plus batch norm, the unit of a `chain`."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from fusedet.ops._convolution import direct, winograd
+from fusedet.ops._convolution import direct
 from fusedet.ops._convolution.convolution import Convolution
-from fusedet.ops._convolution.winograd import Source
+from fusedet.ops._convolution.method import Method, Source, Transformed
 from fusedet.ops._norm import norm
 from fusedet.ops._norm.norm import Normalized, Statistics, Upstream
 from fusedet.ops.fixed_weights import made_once
@@ -18,6 +18,7 @@ class Layer(NamedTuple):
 
     convolution: Convolution
     statistics: Statistics
+    method: Method | None = None
 
 
 class Parameters(NamedTuple):
@@ -42,34 +43,35 @@ def activated(source: Source) -> Tensor:
 
 def forward(layer: Layer, parameters: Parameters, source: Source) -> Normalized:
     """Run the convolution, and return its output with the norm that is still to be applied."""
-    convolution, statistics = layer
+    convolution, statistics, method = layer
     filter_, weight, bias = parameters
-    if not winograd.suits(convolution, source, filter_):
+    if method is None:
         output = direct.forward(convolution, activated(source), filter_)
     elif statistics.suits_one_kernel():
-        output, stats = winograd.forward_with_stats(
-            source, winograd.transformed(filter_), statistics
-        )
+        output, stats = method.forward_with_stats(source, method.transformed(filter_), statistics)
         return Normalized(output, stats, weight, bias)
     else:
-        output = winograd.forward(source, winograd.transformed(filter_))
+        output = method.forward(source, method.transformed(filter_))
     return norm.normalized(output, statistics, weight, bias)
 
 
-def infer(layer: Layer, parameters: Parameters, x: Tensor, residual: Source | None) -> Tensor:
-    """Compute `relu(norm(convolution(x)) + residual)` without saving anything for backward."""
-    if layer.statistics.from_batch or not winograd.suits(layer.convolution, x, parameters.filter):
-        return norm.apply_norm(forward(layer, parameters, x), residual, "relu", with_mask=False)[0]
+def infer(
+    layer: Layer, parameters: Parameters, x: Tensor, residual: Source | None, act: str = "relu"
+) -> Tensor:
+    """Compute `act(norm(convolution(x)) + residual)` without saving anything for backward."""
+    _, statistics, method = layer
+    if statistics.from_batch or method is None or act == "relu6":
+        return norm.apply_norm(forward(layer, parameters, x), residual, act, with_mask=False)[0]
     if isinstance(residual, Normalized):
         residual = norm.apply_norm(residual, None, "identity", with_mask=False)[0]
     filter_, weight, bias = parameters
 
-    def fold() -> winograd.Transformed:
-        stats = norm.frozen_stats(x, layer.statistics, channels=len(filter_))
-        return winograd.transformed(filter_, stats, weight, bias)
+    def fold() -> Transformed:
+        stats = norm.frozen_stats(filter_, statistics, channels=len(filter_))
+        return method.transformed(filter_, stats, weight, bias)
 
-    folded = made_once(filter_, (weight, bias, *layer.statistics[:2]), fold)
-    return winograd.forward(x, folded, residual, relu=True)
+    folded = made_once(filter_, (weight, bias, *statistics[:2]), fold, method.name)
+    return method.forward(x, folded, residual, relu=act == "relu")
 
 
 def backward(
@@ -82,14 +84,14 @@ def backward(
     added: Upstream | None = None,
 ) -> tuple[Upstream | None, list[Tensor | None]]:
     """Return the gradient of `source` plus `added`, and the gradients of the `Parameters`."""
-    convolution, statistics = layer
+    convolution, statistics, method = layer
     if upstream.sums is None and (statistics.from_batch or needs.affine):
         upstream = norm.with_sums(upstream, output)
     affine_grads = norm.affine_grads(upstream.sums, output)
     upstream = upstream._replace(sums=norm.correction(upstream.sums, statistics, output.x.shape))
 
-    if winograd.suits(convolution, source, filter_):
-        grads = winograd.backward(upstream, output, source, filter_, *needs[:2], added)
+    if method is not None:
+        grads = method.backward(upstream, output, source, filter_, *needs[:2], added)
         return grads.source, [grads.filter, *affine_grads]
     mask = None
     if isinstance(source, Normalized):

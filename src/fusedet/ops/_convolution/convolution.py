@@ -1,7 +1,6 @@
 """The geometry of a 2D convolution, and PyTorch's kernels for it."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedet.ops import tensors
-from fusedet.ops.fixed_weights import made_once
 from fusedet.ops.tensors import Pair, as_pair, channels_last
 
 _ONEDNN_CHANNEL_BLOCK = 16
@@ -23,6 +21,10 @@ class Convolution(NamedTuple):
 
     def checked_filter(self, name: str, weight: Tensor, x: Tensor, channels: int) -> Tensor:
         """Validate `weight` for an input like `x` with `channels`, and apply autocast to it."""
+        self.check_filter(name, weight, x, channels)
+        return tensors.autocast_filter(weight)
+
+    def check_filter(self, name: str, weight: Tensor, x: Tensor, channels: int) -> None:
         tensors.check_input(name, weight, ranks=(4,))
         outputs, _, height, width = weight.shape
         if channels % self.groups or outputs % self.groups:
@@ -30,13 +32,9 @@ class Convolution(NamedTuple):
                 f"groups must divide the {channels} inputs and {outputs} outputs of {name}, "
                 f"got {self.groups}"
             )
-        dtype = tensors.convolution_dtype(weight)
-        if dtype != weight.dtype and x.device.type == "cpu" and not torch.is_grad_enabled():
-            weight = made_once(weight, (), partial(weight.to, dtype), kind=dtype)
-        weight = weight.to(dtype)
         shape = (outputs, channels // self.groups, height, width)
-        tensors.check_tensor(name, weight, shape, tensors.convolution_dtype(x), x.device)
-        return weight
+        alike = tensors.convolution_dtype(weight) == (dtype := tensors.convolution_dtype(x))
+        tensors.check_tensor(name, weight, shape, weight.dtype if alike else dtype, x.device)
 
     def output_shape(self, name: str, shape: Sequence[int], weight: Tensor) -> list[int]:
         """The result's shape for an input of `shape`. `name` is the filter's, for errors."""

@@ -199,7 +199,8 @@ class Task(lightning.LightningModule, ABC):
         self.outputs = {}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        with self._fixed_weights:
+        # On a CPU the scores are those of float32, in which `eval` and `predict` run there.
+        with self._fixed_weights, torch.autocast("cpu", enabled=False):
             results = self.infer(self.images_of(batch))
         self.outputs.update(zip(batch.indices.tolist(), results, strict=True))
 

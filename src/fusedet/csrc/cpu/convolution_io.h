@@ -1,0 +1,179 @@
+// How the dense convolutions read and write images, with the norms that ride on that.
+//
+// `at(c, count)` gives a function of a pixel for those channels, whose values stay in registers.
+#pragma once
+
+#include "cpu/affine_table.h"
+#include "kernels/convolution.h"
+
+namespace fusedet::convolution {
+
+using batch_norm::AffineTable;
+using batch_norm::SumPair;
+
+// A channels-last tensor. Each access asks for the same channels kAhead pixels on.
+template <typename T, int kAhead>
+struct Image {
+  T* data;
+  int64_t channels;
+
+  Image(const void* memory, int64_t channels)
+      : data(static_cast<T*>(const_cast<void*>(memory))), channels(channels) {}
+
+  FUSEDET_INLINE T* at(int64_t pixel, int64_t c) const {
+    T* place = data + pixel * channels + c;
+    __builtin_prefetch(place + kAhead * channels, 0, 2);
+    return place;
+  }
+
+  FUSEDET_INLINE Vec<Math<T>> read(int64_t pixel, int64_t c, int count) const {
+    return load(at(pixel, c), count);
+  }
+
+  FUSEDET_INLINE Vec<Math<T>> read(int64_t pixel, int64_t c, int count, const uint8_t* mask) const {
+    if (!mask || count == 0) return read(pixel, c, count);
+    const uint8_t* bytes = mask + pixel * int64_t(uint64_t(channels + 7) / 8) + uint64_t(c) / 8;
+    return keep_bits(read(pixel, c, count), count > 8 ? bytes[0] | bytes[1] << 8 : bytes[0]);
+  }
+};
+
+template <typename T, int kAhead>
+struct InputReader {
+  using M = Math<T>;
+
+  const Image<T, kAhead> x;
+  const bool normalized;
+  const AffineTable<M> norm;
+
+  InputReader(const Input& input, int64_t channels)
+      : x(input.x, channels),
+        normalized(input.norm.stats),
+        norm(batch_norm::forward_table<M>(input.norm, channels)) {}
+
+  FUSEDET_INLINE auto at(int64_t c, int count = kWidth) const {
+    return [x = x, on = normalized, affine = norm.at(c), c, count](int64_t pixel) FUSEDET_LAMBDA {
+      const Vec<M> value = x.read(pixel, c, count);
+      return on ? at_least(affine(value), M(0)) : value;
+    };
+  }
+};
+
+// Gives the gradient of the convolution's output, from that of the norm after it.
+template <typename T, int kAhead>
+struct GradReader {
+  using M = Math<T>;
+
+  const Image<T, kAhead> dy, y;
+  const uint8_t* const mask;
+  const AffineTable<M> norm, correction;
+
+  explicit GradReader(const batch_norm::GradInputParams& p)
+      : dy(p.dy, p.shape.channels),
+        y(p.sums ? p.x : nullptr, p.shape.channels),
+        mask(p.mask),
+        norm(batch_norm::forward_table<M>(p.norm, p.shape.channels)),
+        correction(batch_norm::correction_table<M>(p)) {}
+
+  FUSEDET_INLINE auto at(int64_t c, int count = kWidth) const {
+    return [dy = dy, y = Image<T, kAhead>(y.data, dy.channels), mask = mask, c, count,
+            scale = norm.at(c).scale, correction = correction.at(c)](int64_t pixel) FUSEDET_LAMBDA {
+      const Vec<M> g = dy.read(pixel, c, count, mask);
+      return (y.data ? g - correction(y.read(pixel, c, count)) : g) * scale;
+    };
+  }
+};
+
+// Adds the bias and the residual, applies the ReLU, and stores. It returns what it stored.
+template <typename T, int kAhead>
+struct OutputWriter {
+  using M = Math<T>;
+
+  const Image<T, kAhead> y, residual;
+  const M lowest;
+  const AffineTable<M> folded;
+
+  explicit OutputWriter(const ForwardParams& p)
+      : y(p.y, p.shape.outputs),
+        residual(p.residual, p.shape.outputs),
+        lowest(p.relu ? M(0) : M(-INFINITY)),
+        folded(batch_norm::forward_table<M>(p.folded, p.shape.outputs)) {}
+
+  FUSEDET_INLINE auto at(int64_t c, int count = kWidth) const {
+    return [y = y, residual = Image<T, kAhead>(residual.data, y.channels), lowest = lowest,
+            bias = folded(Vec<M>{}, c), c, count](int64_t pixel, Vec<M> value) FUSEDET_LAMBDA {
+      value += bias;
+      if (residual.data) value += residual.read(pixel, c, count);
+      value = at_least(value, lowest);
+      store(y.at(pixel, c), value, count);
+      return rounded<T>(value);
+    };
+  }
+};
+
+// Adds the other branch's gradient, goes back through the input's ReLU, and stores.
+template <typename T, int kAhead>
+struct InputGradWriter {
+  using M = Math<T>;
+
+  const InputReader<T, kAhead>& input;
+  const Image<T, kAhead> dx, added;
+  const uint8_t* const added_mask;
+
+  InputGradWriter(const BackwardParams& p, const InputReader<T, kAhead>& input)
+      : input(input),
+        dx(p.dx, p.shape.inputs),
+        added(p.added, p.shape.inputs),
+        added_mask(p.added_mask) {}
+
+  // `total` and `product` gather the sums for the input's norm.
+  FUSEDET_INLINE auto at(int64_t c, int count, Vec<M>& total, Vec<M>& product) const {
+    return [&total, &product, dx = dx, added = Image<T, kAhead>(added.data, dx.channels),
+            mask = added_mask, x = Image<T, kAhead>(input.x.data, dx.channels),
+            on = input.normalized, norm = input.norm.at(c), c, count](int64_t pixel, Vec<M> g)
+               FUSEDET_LAMBDA {
+                 if (added.data) g += added.read(pixel, c, count, mask);
+                 if (on) {
+                   const Vec<M> value = x.read(pixel, c, count);
+                   g = rounded<T>(keep_bits(g, ~bits_less_equal(norm(value), Vec<M>{})));
+                   total += g;
+                   product += g * (value - norm.mean);
+                 }
+                 store(dx.at(pixel, c), g, count);
+               };
+  }
+};
+
+// Two sums per channel, kept apart for each group of pixels until the end.
+class GroupSums {
+ public:
+  GroupSums(int64_t groups, int64_t channels)
+      : pitch_(round_up(channels, kWidth)), sums_(groups * pitch_) {}
+
+  SumPair* of(int64_t group) { return sums_.data() + group * pitch_; }
+
+  SumPair total(int64_t c) const {
+    SumPair sum = {};
+    for (size_t i = c; i < sums_.size(); i += pitch_) sum += sums_[i];
+    return sum;
+  }
+
+  template <typename M>
+  void store_stats(const ForwardParams& p) const {
+    for (int64_t c = 0; p.y_stats.stats && c < p.shape.outputs; ++c) {
+      batch_norm::store_stats<M>(p.y_stats, c, total(c), 0);
+    }
+  }
+
+  template <typename M>
+  void store_grad_sums(const BackwardParams& p) const {
+    for (int64_t c = 0; p.x_sums && c < p.shape.inputs; ++c) {
+      batch_norm::store_grad_sums<M>(p.input.norm.stats, p.x_sums, p.shape.inputs, c, total(c));
+    }
+  }
+
+ private:
+  int64_t pitch_;
+  std::vector<SumPair> sums_;
+};
+
+}  // namespace fusedet::convolution

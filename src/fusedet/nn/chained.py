@@ -1,0 +1,100 @@
+"""Running separate convolution and norm modules as one operator."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusedet.nn import norm_state
+from fusedet.nn.batch_norm_act import BatchNormAct2d
+from fusedet.nn.conv_act import ConvAct2d
+from fusedet.nn.depthwise_conv2d import DepthwiseConv2d
+from fusedet.ops import tensors
+from fusedet.ops._convolution.chain import Chain
+from fusedet.ops._convolution.conv_norm import Parameters
+from fusedet.ops._convolution.convolution import Convolution
+from fusedet.ops._norm.norm import Statistics
+from fusedet.ops._replay import replayed
+from fusedet.ops.switch import use_kernels
+
+ConvAndNorm = Sequence[Any] | nn.Sequential
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def chained(
+    x: Tensor,
+    layers: Sequence[ConvAndNorm],
+    shortcut: nn.Module | None = None,
+) -> Tensor:
+    """Run each (convolution, `BatchNormAct2d`) in turn. The last norm adds `shortcut(x)`.
+
+    On the CPU's kernels they are one operator, which writes only the convolutions' outputs and the
+    result. Modules with hooks, or of other types, are called one by one.
+    """
+    adds_input = type(shortcut) is nn.Identity
+    around: list[Any] = [] if shortcut is None or adds_input else [shortcut]
+    if not _fuses(x, layers, around):
+        y = x
+        for convolution, norm in layers[:-1]:
+            y = norm(convolution(y))
+        convolution, norm = layers[-1]
+        y = norm(convolution(y), *(() if shortcut is None else (shortcut(x),)))
+        return y
+
+    pairs: list[Any] = [*layers, *around]
+    run = partial(_as_one_operator, pairs, len(layers), adds_input)
+    if any(norm.training for _, norm in pairs):
+        return run(x)
+    return replayed(tuple(module for pair in pairs for module in pair), run, x)
+
+
+def _as_one_operator(pairs: Sequence[Any], depth: int, adds_input: bool, x: Tensor) -> Tensor:
+    chain, shape, batches = Chain(x, fused=True), list(x.shape), []
+    for index, (conv, norm) in enumerate(pairs):
+        used = norm_state.vectors_of(norm, x.dtype)
+        from_batch = norm.training or used.running_mean is None
+        settings = (norm_state.momentum_of(norm), norm.eps, norm_state.is_synchronized(norm))
+        shape = chain.add(
+            f"layer {index}",
+            Convolution(conv.stride, conv.padding, conv.dilation, conv.groups),
+            Statistics(*used[:2], from_batch, *settings),
+            Parameters(conv.weight, used.weight, used.bias),
+            shape if index < depth else x.shape,
+        )
+        if norm.training:
+            batches.append((norm, used, tensors.values_per_channel(shape)))
+    y = chain.run(depth, pairs[depth - 1][1].act, adds_input)
+    for batch in batches:
+        norm_state.record_batch(*batch)
+    return y
+
+
+class ConvNormAct(nn.Sequential):
+    """A convolution and a `BatchNormAct2d`, which run `chained`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        y: Tensor = chained(input, [self]) if len(self) == 2 else super().forward(input)
+        return y
+
+
+def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> bool:
+    usable = isinstance(x, Tensor) and x.dim() == 4 and x.dtype in tensors.FLOAT_DTYPES
+    if not (usable and tensors.kernel_family(x) == "cpu" and use_kernels(x.device)):
+        return False
+    if not all(_is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in around):
+        return False
+    acts = [*["relu"] * (len(layers) - 1), None, "identity"]
+    return all(
+        _is_plain(conv, ConvAct2d, DepthwiseConv2d)
+        and _is_plain(norm, BatchNormAct2d)
+        and conv.bias is None
+        and getattr(conv, "act", "identity") == "identity"
+        and act in (None, norm.act)
+        for (conv, norm), act in zip((*layers, *around), acts, strict=False)
+    )
+
+
+def _is_plain(module: nn.Module, *kinds: type) -> bool:
+    return type(module) in kinds and not any(getattr(module, hooks) for hooks in _HOOKS)
