@@ -1,6 +1,7 @@
 // How the dense convolutions read and write images, with the norms that ride on that.
 //
 // `at(c, count)` gives a function of a pixel for those channels, whose values stay in registers.
+// GCC leaves them in memory if that function is declared const.
 #pragma once
 
 #include "cpu/affine_table.h"

@@ -150,8 +150,8 @@ class Worker {
     sweep(multiply_, [&](int64_t block, const Block& sums, const int64_t* pixels,
                          const auto& run) FUSEDET_LAMBDA {
       with_counts(p_.shape.outputs, block, [&](int low_count, int high_count) FUSEDET_LAMBDA {
-        const auto write_low = output_.at(block * kBlock, low_count);
-        const auto write_high = output_.at(block * kBlock + kWidth, high_count);
+        auto write_low = output_.at(block * kBlock, low_count);
+        auto write_high = output_.at(block * kBlock + kWidth, high_count);
         Moments low = moments_[2 * block], high = moments_[2 * block + 1];
         if (kWithStats && pixels == first_pixels) {
           low = {write_low(pixels[0], sums.rows[0][0])};

@@ -157,8 +157,8 @@ class Worker {
                          const auto& run) FUSEDET_LAMBDA {
       with_counts(p_.shape.inputs, block, [&](int low_count, int high_count) FUSEDET_LAMBDA {
         Vec<float> total[2] = {}, product[2] = {};
-        const auto write_low = dx_.at(block * kBlock, low_count, total[0], product[0]);
-        const auto write_high = dx_.at(block * kBlock + kWidth, high_count, total[1], product[1]);
+        auto write_low = dx_.at(block * kBlock, low_count, total[0], product[0]);
+        auto write_high = dx_.at(block * kBlock + kWidth, high_count, total[1], product[1]);
         run([&](int row) FUSEDET_LAMBDA {
           const int64_t pixel = pixels[row];
           if (pixel < 0) return;

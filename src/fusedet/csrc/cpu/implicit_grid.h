@@ -153,8 +153,8 @@ void stage(const Reader& reader, int64_t channels, int64_t begin, int64_t end,
     const int64_t last = std::min(count, first + kWidth);
     for (int64_t block = begin; block < end; ++block) {
       with_counts(channels, block, [&](int low_count, int high_count) FUSEDET_LAMBDA {
-        const auto low = reader.at(block * kBlock, low_count);
-        const auto high = reader.at(block * kBlock + kWidth, high_count);
+        auto low = reader.at(block * kBlock, low_count);
+        auto high = reader.at(block * kBlock + kWidth, high_count);
         Pairs* const plane = planes + (block - begin) * pitch;
         for (int64_t i = first; i < last; ++i) {
           const int64_t pixel = pixels[i];

@@ -119,15 +119,15 @@ void grad_input_as(const GradInputParams& p) {
           std::memcpy(&found.taps, p.taps + window * s.tap_words() + c / 8, count > 8 ? 16 : 8);
           return found;
         };
-        const auto write = [&, correction = corrections.at(c), scale = load(&norm.scale[c])](
-                               int64_t pixel, Vec<M> g) FUSEDET_LAMBDA {
+        auto write = [&, correction = corrections.at(c), scale = load(&norm.scale[c])](
+                         int64_t pixel, Vec<M> g) FUSEDET_LAMBDA {
           const int64_t place = pixel * s.channels + c;
           if (p.norm.sums) g = g - correction(load(static_cast<const T*>(p.norm.x) + place, count));
           store(static_cast<T*>(p.norm.dx) + place, g * scale, count);
         };
-        const auto own = winners(true, window), beside = winners(has_beside, window + 1);
-        const auto below = winners(has_below, window + columns);
-        const auto last = winners(has_below && has_beside, window + columns + 1);
+        auto own = winners(true, window), beside = winners(has_beside, window + 1);
+        auto below = winners(has_below, window + columns);
+        auto last = winners(has_below && has_beside, window + columns + 1);
         write(centre, own.at(4));
         if (is_wide) write(centre + 1, own.at(5) + beside.at(3));
         if (is_tall) write(centre + s.width, own.at(7) + below.at(1));

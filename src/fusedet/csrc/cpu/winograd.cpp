@@ -153,7 +153,7 @@ void finish_outputs(const Shape& shape, const OutputWriter<T, kTile>& output, in
     const Window<kTile> window(shape, first_tile + row);
     for (int64_t c = 0; c < channels; c += kWidth) {
       results.template take<ToTile>(row, c, values);
-      const auto write = output.at(c);
+      auto write = output.at(c);
       window.for_each([&](int i, int j, int64_t pixel)
                           FUSEDET_LAMBDA { values[i][j] = write(pixel, values[i][j]); });
       if (sums) moments[c / kWidth].add(window, values, seen);
@@ -180,7 +180,7 @@ void finish_input_grads(const Shape& shape, const InputGradWriter<T, kTile>& dx,
     for (int64_t c = 0; c < channels; c += kWidth) {
       results.template take<ToTile>(row, c, values);
       Vec<M> total = load(&totals[c]), product = load(&products[c]);
-      const auto write = dx.at(c, kWidth, total, product);
+      auto write = dx.at(c, kWidth, total, product);
       window.for_each([&](int i, int j, int64_t pixel)
                           FUSEDET_LAMBDA { write(pixel, values[i][j]); });
       store(&totals[c], total);
