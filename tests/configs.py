@@ -16,6 +16,7 @@ TINY = (
     "data.batch_size=4",
     "trainer.max_epochs=1",
     "trainer.accelerator=cpu",
+    "trainer.precision=32-true",  # the same on every CPU
 )
 FEW_SHAPES = ("data.shapes.train=9", "data.shapes.val=6", "data.shapes.test=5")
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import platform
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
@@ -30,25 +29,37 @@ BUILDS = {
     # Registers of 16 bytes and no intrinsics, as on NEON.
     "baseline": (CPU_SOURCES, ["-O2"]),
     "avx2": (CPU_SOURCES, ["-O2", "-mavx2", "-mfma"]),
+    # The 16-bit cores below AMX: vpmaddwd in 512 bits, and then vpdpwssd and vdpbf16ps.
+    "avx512": (CPU_SOURCES, ["-O2", "-march=skylake-avx512"]),
+    "avx512_bf16": (CPU_SOURCES, ["-O2", "-march=cooperlake"]),
 }
 # The stand-in's multiprocessors, and whether its blocks and threads run from the last to the first.
 # With 19, small tensors loop, and yet a reduction has more blocks than a warp has lanes.
 STANDINS = {"standin": (19, False), "standin-reversed": (19, True), "standin-132": (132, False)}
-HAS_AVX2 = platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
 NEEDS_GPU = pytest.mark.gpu
+
+
+def _where_it_runs(build, capability):
+    lacking = not torch.cpu.get_capabilities().get(capability)
+    skip = pytest.mark.skipif(lacking, reason=f"needs a CPU with {capability}")
+    return pytest.param(build, marks=[pytest.mark.slow, skip])
+
 
 TARGETS = [
     "cpu",
     "standin",
     pytest.param("cuda", marks=NEEDS_GPU),
     pytest.param("baseline", marks=pytest.mark.slow),
-    pytest.param(
-        "avx2", marks=[pytest.mark.slow, pytest.mark.skipif(not HAS_AVX2, reason="needs AVX2")]
-    ),
+    _where_it_runs("avx2", "avx2"),
     pytest.param("standin-reversed", marks=pytest.mark.slow),
     pytest.param("standin-132", marks=pytest.mark.slow),
 ]
 CPU_TARGETS = [TARGETS[0], *TARGETS[3:5]]
+CORE_TARGETS = [
+    *CPU_TARGETS,
+    _where_it_runs("avx512", "avx512_bw"),
+    _where_it_runs("avx512_bf16", "avx512_bf16"),
+]
 DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 

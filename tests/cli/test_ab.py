@@ -43,6 +43,12 @@ def test_the_default_report(tmp_path, device, capsys):
     assert "Training step, batch 4" in capsys.readouterr().out
 
 
+def test_in_bfloat16_the_backends_agree_and_float32_is_a_peer(tmp_path):
+    report = ab(tmp_path / "ab", *TINY, *FEW_SHAPES, "trainer.precision=bf16-mixed")
+    assert report["agree"]
+    assert set(report["train_step"]["ms"]) == {"fused", "reference", "reference float32"}
+
+
 def test_everything_on_request(tmp_path, monkeypatch):
     monkeypatch.setattr(end_to_end, "_SECONDS_PER_ROUND", 0.05)
     monkeypatch.setattr(model_operators, "_COPIED_BYTES", 2**20)

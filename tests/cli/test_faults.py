@@ -131,9 +131,9 @@ def test_the_loss_scale_is_resumed(tmp_path, monkeypatch):
 
     monkeypatch.setattr(cluster, "plugins", scaled)
     monkeypatch.setattr("fusedet.training.trainer.best_precision", lambda *_: None)
-    train(tmp_path / "run", "optim=sgd")
+    train(tmp_path / "run", "optim=sgd", "trainer.precision=auto")
     assert last_of(tmp_path / "run")["MixedPrecision"]["scale"] == 2 * 2**1
-    fusedet("train", f"resume={tmp_path / 'run'}", "trainer.max_epochs=2")
+    fusedet("train", f"resume={tmp_path / 'run'}", "trainer.max_epochs=2", "trainer.precision=auto")
     assert last_of(tmp_path / "run")["MixedPrecision"]["scale"] == 2 * 2**3
 
 

@@ -153,6 +153,8 @@ def test_autocast_equals_casting_by_hand(device, path, dtype):
 
     automatic, manual = (results_of(f, inputs, upstream, path) for f in (under_autocast, by_hand))
     assert automatic["output"].dtype == dtype
+    for name in ("grad filter0", "grad filter1"):  # The CPU's kernels spare them this rounding.
+        automatic[name] = automatic[name].to(dtype).float()
     torch.testing.assert_close(automatic, manual)
 
 
@@ -165,7 +167,8 @@ def test_a_narrow_strided_shortcut_avoids_onednns_overrun(path, dtype):
         results_of(block, inputs, randn(4, 16, 8, 8), path)
     calls = [event for event in profile.events() if event.name == "aten::convolution_backward"]
     filter_grads = [c for c in calls if c.input_shapes[2][2] == 1 and c.concrete_inputs[-1][1]]
-    assert [call.input_shapes[1] for call in filter_grads] == [[4, 8, 8, 8]]
+    in_onednn = (path, dtype) != ("fused", torch.bfloat16)
+    assert [call.input_shapes[1] for call in filter_grads] == [[4, 8, 8, 8]] * in_onednn
 
 
 def layer(outputs, inputs, size=3, **others):

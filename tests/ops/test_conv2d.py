@@ -1,5 +1,3 @@
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,8 +5,7 @@ from hypothesis import strategies as st
 
 from fusedet import nn, ops
 from fusedet.ops import tensors
-from fusedet.ops._convolution import tapwise
-from fusedet.selftest.parity import relative_error, results_of
+from fusedet.selftest.parity import results_of
 from tests.ops import support
 from tests.ops.support import arranged, assert_parity, kernels_called, randn
 from tests.targets import CPU_TARGETS
@@ -188,31 +185,6 @@ def test_the_result_may_be_changed_in_place():
 def test_bad_arguments_are_named(path, arguments, message):
     with pytest.raises(ValueError, match=message):
         ops.conv2d(torch.zeros(2, 4, 5, 5), **{"weight": torch.ones(6, 4, 1, 1)} | arguments)
-
-
-@pytest.mark.parametrize(
-    ("taps", "stride", "padding"), [((3, 3), 1, 1), ((3, 3), 2, 1), ((3, 2), (1, 2), (0, 2))]
-)
-def test_a_large_bfloat16_filters_gradient_on_a_small_map(taps, stride, padding):
-    x = torch.randn(2, 128, 5, 4).bfloat16().contiguous(memory_format=torch.channels_last)
-    weight = torch.randn(48, 128, *taps).bfloat16()
-    upstream = torch.randn_like(torch.nn.functional.conv2d(x, weight, None, stride, padding))
-
-    def gradients(backend, dtype):
-        inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in (x, weight)]
-        with ops.backend(backend):
-            return torch.autograd.grad(
-                ops.conv2d(*inputs, None, stride, padding), inputs, upstream.to(dtype)
-            )
-
-    with mock.patch.object(
-        tapwise, "_filter_grad_by_columns", wraps=tapwise._filter_grad_by_columns
-    ) as used:
-        fused = gradients("fused", torch.bfloat16)
-    assert used.call_count == 1
-    plain, exact = gradients("reference", torch.bfloat16), gradients("reference", torch.float64)
-    for ours, theirs, truth in zip(fused, plain, exact, strict=True):
-        assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth)
 
 
 def test_fixed_weights_are_cast_once_and_still_serve_float32_and_training(

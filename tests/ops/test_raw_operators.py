@@ -10,7 +10,9 @@ from tests.programs import run_python
 from tests.targets import NEEDS_GPU, Target
 
 ONE_DEVICE_ONLY = {"space_to_depth": "cuda"} | {
-    name: "cpu" for name in SCHEMAS if name.startswith(("winograd", "tapwise", "pointwise"))
+    name: "cpu"
+    for name in SCHEMAS
+    if name.startswith(("winograd", "tapwise", "pointwise", "implicit"))
 }
 # The arguments that set a size, which no other has to agree with.
 ANY_SIZE = {("render", 5), ("space_to_depth", 1), ("pointwise_forward", 1)}
@@ -69,7 +71,39 @@ def cpu_convolution_arguments():
     spectra = kernels.winograd_filter(filter_, stats, vector)
     x_mask, y_mask = (torch.randint(256, (30, size), dtype=torch.uint8) for size in (2, 4))
     one_tap = randn(32, 16, 1, 1)
+    x16, y16, same_size = x.bfloat16(), y.bfloat16(), ([1, 1], [1, 1], [1, 1])
+    source16, plain16 = (x16, *source[1:]), (x16, *plain[1:])
+    packed = kernels.implicit_gemm_filter(filter_, stats, vector)
+    running = (vector + 1, vector + 2, 0.1, 1e-5)
+    bare = (None, None, None, None, False, False, None, None, 0.0, 0.0)
     return {
+        "implicit_gemm_core": [(x,)],
+        "implicit_gemm_filter": [
+            (filter_, stats, vector),
+            (randn(5, 7, 7, 3).movedim(3, 1), None, None),
+        ],
+        "implicit_gemm_forward": [
+            (*source16, packed, stats, vector, vector, y16, True, True, *running, *same_size),
+            (*plain16, packed, *bare, [2, 1], [0, 3], [1, 2]),
+        ],
+        "implicit_gemm_backward": [
+            (
+                *source16,
+                y16,
+                y_mask,
+                y16,
+                stats,
+                vector,
+                stats,
+                30,
+                x16,
+                x_mask,
+                True,
+                True,
+                *same_size,
+            ),
+            (*plain16, y16, None, None, None, None, None, 30, None, None, True, False, *same_size),
+        ],
         "pointwise_forward": [(x, one_tap)],
         "pointwise_backward": [(x, one_tap, y, True, True), (x, one_tap, y, False, True)],
         "tapwise_backward": [
@@ -78,21 +112,9 @@ def cpu_convolution_arguments():
         ],
         "winograd_filter": [(filter_, stats, vector), (filter_[:16], None, None)],
         "winograd_forward": [
-            (
-                *source,
-                spectra,
-                stats,
-                vector,
-                vector,
-                y,
-                True,
-                True,
-                vector + 1,
-                vector + 2,
-                0.1,
-                1e-5,
-            ),
-            (*plain, spectra, None, None, None, None, False, False, None, None, 0.0, 0.0),
+            (*source, spectra, stats, vector, vector, y, True, True, *running),
+            (*plain, spectra, *bare),
+            (*plain16, spectra, *bare),
         ],
         "winograd_backward": [
             (*source, y, y_mask, y, stats, vector, stats, 30, x, x_mask, True, True),

@@ -31,9 +31,9 @@ def registered(key):
     return {name for name in SCHEMAS if has_kernel(f"{namespace}::{name}", "CPU")}
 
 
-def kernels_of(operator):
+def kernels_of(operator, dtype=torch.float32):
     with kernels_called() as called:
-        list(CHECKS[operator](Sampler(CPU, torch.float32)))
+        list(CHECKS[operator](Sampler(CPU, dtype)))
     return called
 
 
@@ -41,7 +41,8 @@ def test_every_registered_operator_is_run_by_a_check():
     covered = set()
     for key in ("cpu", "standin"):
         with Target(key).active():
-            called = set().union(*map(kernels_of, OPERATORS))
+            called = set().union(*map(kernels_of, OPERATORS), kernels_of("conv2d", torch.bfloat16))
+            called.add("implicit_gemm_core")  # It computes nothing.
             assert registered(key) - called == set()
         covered |= called
     assert covered == set(SCHEMAS)
@@ -112,9 +113,9 @@ def test_no_result_in_16_bits_is_allowed_more_than_a_few_roundings(dtype):
 class Spoiled(TorchDispatchMode):
     """Makes one raw operator's results a little wrong."""
 
-    def __init__(self, name):
+    def __init__(self, name, factor=1.002):
         super().__init__()
-        self.name = name
+        self.name, self.factor = name, factor
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
@@ -129,7 +130,7 @@ class Spoiled(TorchDispatchMode):
                 spoiled = tree_leaves(result)
             for tensor in spoiled:
                 if tensor.is_floating_point():
-                    tensor.mul_(1.002)
+                    tensor.mul_(self.factor)
                 else:
                     tensor.copy_(tensor.roll(1))
         return result
@@ -145,6 +146,12 @@ def test_an_error_in_any_kernel_fails_every_operator_that_uses_it(key):
             with Spoiled(kernel):
                 found = CHECKS[operator](Sampler(CPU, torch.float32))
                 assert not all(deviation.passes for deviation in found), (operator, kernel)
+
+
+@pytest.mark.parametrize("kernel", ["implicit_gemm_forward", "implicit_gemm_backward"])
+def test_so_does_one_in_a_kernel_that_takes_only_bfloat16(kernel):
+    with Spoiled(kernel, factor=1.03):
+        assert not all(found.passes for found in CHECKS["conv2d"](Sampler(CPU, torch.bfloat16)))
 
 
 class TensorCores(TorchDispatchMode):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusedet.nn import norm_state
+from fusedet.nn._hooks import has_global_hooks, has_hooks
 from fusedet.nn.batch_norm_act import BatchNormAct2d
 from fusedet.nn.conv_act import ConvAct2d
 from fusedet.nn.depthwise_conv2d import DepthwiseConv2d
@@ -19,8 +20,6 @@ from fusedet.ops._replay import replayed
 from fusedet.ops.switch import use_kernels
 
 ConvAndNorm = Sequence[Any] | nn.Sequential
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
 def chained(
@@ -81,9 +80,11 @@ class ConvNormAct(nn.Sequential):
 
 def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> bool:
     usable = isinstance(x, Tensor) and x.dim() == 4 and x.dtype in tensors.FLOAT_DTYPES
-    if not (usable and tensors.kernel_family(x) == "cpu" and use_kernels(x.device)):
+    if not (usable and tensors.kernel_family(x) == "cpu" and use_kernels(x.device, "basic_block")):
         return False
-    if not all(_is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in around):
+    if has_global_hooks() or not all(
+        _is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in around
+    ):
         return False
     acts = [*["relu"] * (len(layers) - 1), None, "identity"]
     return all(
@@ -97,4 +98,4 @@ def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> b
 
 
 def _is_plain(module: nn.Module, *kinds: type) -> bool:
-    return type(module) in kinds and not any(getattr(module, hooks) for hooks in _HOOKS)
+    return type(module) in kinds and not has_hooks(module)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedet.ops import fixed_weights
-from fusedet.ops.switch import use_kernels
+from fusedet.ops.switch import resolve_backend
 from fusedet.ops.tensors import convolution_dtype
 
 Forward = TypeVar("Forward", bound=Callable[..., Tensor])
@@ -92,4 +92,4 @@ def replayed_when(is_frozen: Callable[[Any], bool]) -> Callable[[Forward], Forwa
 def _on_cpu_kernels(inputs: tuple[Any, ...]) -> bool:
     distinct = len(set(map(id, inputs))) == len(inputs)
     plain = distinct and all(type(x) is Tensor and x.is_cpu for x in inputs)
-    return plain and use_kernels(inputs[0].device)
+    return plain and resolve_backend(inputs[0].device) == "fused"

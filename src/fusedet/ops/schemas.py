@@ -152,9 +152,9 @@ def winograd_backward(x: Tensor, x_stats: Tensor | None, *others: Any) -> tuple[
     return *_convolution_grads(x, filter_, (with_dx, with_dfilter)), x_sums
 
 
-@_operator("(Tensor like) -> int")
-def implicit_gemm_core(like: Tensor) -> int:
-    return 0
+@_operator("(Tensor like) -> Tensor")
+def implicit_gemm_core(like: Tensor) -> Tensor:
+    return like.new_empty((), dtype=torch.int64)
 
 
 @_operator("(Tensor filter, Tensor? stats, Tensor? weight) -> Tensor")

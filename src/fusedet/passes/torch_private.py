@@ -6,29 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusedet.nn._hooks import has_global_hooks, has_hooks
+
+__all__ = ["has_global_hooks", "has_hooks"]
 
 COMPILED_CALL = "_compiled_call_impl"
 """The attribute that `module.compile()` sets."""
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-    )
 
 
 def slots(module: nn.Module) -> tuple[Mapping[str, Any], ...]:

@@ -38,7 +38,11 @@ struct Method {
 constexpr auto kForward = &convolution::forward_op<Method, Sizes, Sizes, Sizes>;
 constexpr auto kBackward = &convolution::backward_op<Method, Sizes, Sizes, Sizes>;
 
-int64_t core_op(const Tensor&) { return int64_t(core()); }
+Tensor core_op(const Tensor& like) {
+  const Tensor result = torch::stable::new_empty(like, {}, ScalarType::Long);
+  *static_cast<int64_t*>(result.data_ptr()) = int64_t(core());
+  return result;
+}
 
 }  // namespace
 

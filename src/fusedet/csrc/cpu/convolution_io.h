@@ -105,7 +105,7 @@ struct OutputWriter {
       value += bias;
       if (residual.data) value += residual.read(pixel, c, count);
       value = at_least(value, lowest);
-      store(y.at(pixel, c), value, count);
+      store<Subnormals::kMayVanish>(y.at(pixel, c), value, count);
       return rounded<T>(value);
     };
   }
@@ -139,7 +139,7 @@ struct InputGradWriter {
                    total += g;
                    product += g * (value - norm.mean);
                  }
-                 store(dx.at(pixel, c), g, count);
+                 store<Subnormals::kMayVanish>(dx.at(pixel, c), g, count);
                };
   }
 };

@@ -91,7 +91,12 @@ struct Plan {
 
 // Sums of a chunk's values and of their squares, around its first value.
 struct Moments {
-  Vec<float> pivot, sum, squares;
+  Vec<float> pivot, sum = {}, squares = {};
+
+  FUSEDET_INLINE void operator+=(const Moments& other) {
+    sum += other.sum;
+    squares += other.squares;
+  }
 
   FUSEDET_INLINE void add(const Vec<float>& value) {
     const Vec<float> gap = value - pivot;
@@ -152,18 +157,19 @@ class Worker {
       with_counts(p_.shape.outputs, block, [&](int low_count, int high_count) FUSEDET_LAMBDA {
         auto write_low = output_.at(block * kBlock, low_count);
         auto write_high = output_.at(block * kBlock + kWidth, high_count);
-        Moments low = moments_[2 * block], high = moments_[2 * block + 1];
+        Moments* const kept = moments_ + 2 * block;
         if (kWithStats && pixels == first_pixels) {
-          low = {write_low(pixels[0], sums.rows[0][0])};
-          high = {write_high(pixels[0], sums.rows[0][1])};
+          kept[0] = {write_low(pixels[0], sums.rows[0][0])};
+          kept[1] = {write_high(pixels[0], sums.rows[0][1])};
         }
+        Moments low = {kept[0].pivot}, high = {kept[1].pivot};
         run([&](int row) FUSEDET_LAMBDA {
           const int64_t pixel = pixels[row];
           if (pixel < 0) return;
           low.add(write_low(pixel, sums.rows[row][0]));
           high.add(write_high(pixel, sums.rows[row][1]));
         });
-        if (kWithStats) moments_[2 * block] = low, moments_[2 * block + 1] = high;
+        if (kWithStats) kept[0] += low, kept[1] += high;
       });
     });
   }

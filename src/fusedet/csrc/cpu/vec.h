@@ -113,7 +113,10 @@ FUSEDET_INLINE Vec<Math<T>> load(const T* source, int count = kWidth) {
                            FUSEDET_LAMBDA { return widen<V::kLanes>(source + i * V::kLanes); });
 }
 
-template <typename T>
+// The instruction that rounds to bfloat16 takes subnormals to zero, as those that multiply it do.
+enum class Subnormals { kKept, kMayVanish };
+
+template <Subnormals kSubnormals = Subnormals::kKept, typename T>
 FUSEDET_INLINE void store(T* target, const Vec<Math<T>>& value, int count = kWidth) {
   using V = Vec<Math<T>>;
 #ifdef __AVX512F__
@@ -121,11 +124,15 @@ FUSEDET_INLINE void store(T* target, const Vec<Math<T>>& value, int count = kWid
     if (count < kWidth) return _mm512_mask_storeu_ps(target, (1u << count) - 1, value.parts[0]);
   }
 #endif
-#ifdef __AVX512BF16__  // It rounds as `narrow` does, but takes values under 1.2e-38 to zero.
+#ifdef __AVX512BF16__
   if constexpr (std::is_same_v<T, BFloat16>) {
-    const __m256i bits = (__m256i)_mm512_cvtneps_pbh(value.parts[0]);
-    return count < kWidth ? _mm256_mask_storeu_epi16(target, (1u << count) - 1, bits)
-                          : _mm256_storeu_si256((__m256i*)target, bits);
+    constexpr int kSubnormal = 0x20;
+    if (kSubnormals == Subnormals::kMayVanish ||
+        !_mm512_fpclass_ps_mask(value.parts[0], kSubnormal)) [[likely]] {
+      const __m256i bits = (__m256i)_mm512_cvtneps_pbh(value.parts[0]);
+      return count < kWidth ? _mm256_mask_storeu_epi16(target, (1u << count) - 1, bits)
+                            : _mm256_storeu_si256((__m256i*)target, bits);
+    }
   }
 #endif
   T padded[kWidth];
@@ -140,7 +147,7 @@ template <typename T>
 FUSEDET_INLINE Vec<Math<T>> rounded(const Vec<Math<T>>& value) {
   if constexpr (sizeof(T) > 2) return value;
   T stored[kWidth];
-  store(stored, value);
+  store<Subnormals::kMayVanish>(stored, value);
   return load(stored);
 }
 

@@ -28,7 +28,7 @@ class Core(IntEnum):
 @functools.cache
 def core() -> Core:
     """The core of the CPU's kernels, which must be loaded."""
-    return Core(kernels.implicit_gemm_core(torch.empty(0, device="cpu")))
+    return Core(int(kernels.implicit_gemm_core(torch.empty(0, device="cpu"))))
 
 
 @torch.compiler.assume_constant_result

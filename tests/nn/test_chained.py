@@ -1,0 +1,74 @@
+import copy
+
+import pytest
+import torch
+
+from fusedet import nn, ops
+from fusedet.models.blocks import Bottleneck, Depthwise, conv_norm
+from tests.ops.support import kernels_called, randn
+
+BLOCKS = {
+    "bottleneck": lambda: Bottleneck(16, 16, 1, 1),
+    "strided bottleneck": lambda: Bottleneck(16, 24, 2, 1),
+    "depthwise": lambda: Depthwise(16, 16, 1, 2),
+    "strided depthwise": lambda: Depthwise(16, 20, 2, 1, kernel_size=5, multiplier=2),
+    "relu6": lambda: conv_norm(16, 16, 3, act="relu6"),
+    "identity": lambda: conv_norm(16, 9, 1, 2, act="identity"),
+}
+every_block = pytest.mark.parametrize("make", BLOCKS.values(), ids=BLOCKS)
+
+
+def results(block, x, backend):
+    block, x = copy.deepcopy(block), x.clone().requires_grad_()
+    with ops.backend(backend):
+        y = block(x)
+        with torch.no_grad():
+            inferred = block(x)
+    grads = torch.autograd.grad(y.cos().sum(), [x, *block.parameters()])
+    return y, inferred, grads, block.state_dict()
+
+
+@every_block
+@pytest.mark.parametrize("mode", ["train", "eval", "one norm frozen"])
+def test_a_chain_gives_what_its_modules_give(make, mode, winograd_at_any_size):
+    block, x = make().double().train(mode != "eval"), randn(3, 16, 9, 8, dtype=torch.float64)
+    norms = [module for module in block.modules() if isinstance(module, nn.BatchNormAct2d)]
+    for norm in norms:
+        for vector in (norm.weight, norm.bias, norm.running_mean):
+            torch.nn.init.normal_(vector, std=3)
+    norms[0].train(mode == "train")
+    torch.testing.assert_close(results(block, x, "fused"), results(block, x, "reference"))
+
+
+def test_in_bfloat16_only_the_last_norm_has_passes_of_its_own():
+    block, x = Bottleneck(16, 24, 2, 1), randn(2, 16, 8, 8).requires_grad_()
+    with kernels_called() as called:
+        with torch.autocast("cpu", torch.bfloat16):
+            y = block(x)
+        y.sum().backward()
+    assert {name for name in called if "norm" in name} == {
+        "batch_norm_apply",
+        "batch_norm_grad_sums",
+    }
+
+
+@pytest.mark.parametrize("name", ["conv2", "bn1", "downsample", "downsample.1"])
+def test_a_hook_on_a_part_is_called(name):
+    block, seen = Bottleneck(16, 24, 2, 1), []
+    block.get_submodule(name).register_forward_hook(lambda *call: seen.append(call[2].shape))
+    block(randn(2, 16, 8, 8))
+    assert len(seen) == 1
+
+
+def test_a_replaced_or_changed_part_is_honoured():
+    block, x = Bottleneck(16, 16, 1, 1), randn(2, 16, 8, 8)
+    for change in (
+        lambda block: setattr(block, "bn1", torch.nn.GroupNorm(2, 4)),
+        lambda block: setattr(block.bn2, "act", "relu6"),
+        lambda block: setattr(block.conv1, "act", "relu"),
+        lambda block: setattr(block, "downsample", torch.nn.Tanh()),
+    ):
+        change(changed := copy.deepcopy(block))
+        fused = changed(x)
+        with ops.backend("reference"):
+            torch.testing.assert_close(fused, changed(x), rtol=1e-4, atol=1e-4)
