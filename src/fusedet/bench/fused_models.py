@@ -69,7 +69,9 @@ def inference_step(model: nn.Module, images: Tensor) -> Step:
     return step
 
 
-def measure(model: nn.Module, images: Tensor, inference: bool, rounds: int) -> list[str]:
+def measure(
+    model: nn.Module, images: Tensor, inference: bool, rounds: int, bfloat16: bool = False
+) -> list[str]:
     """Time a model: table cells for each layout, fused, and the speed-up. Fused is given NCHW."""
     make = inference_step if inference else training_step
     steps = {}
@@ -78,7 +80,9 @@ def measure(model: nn.Module, images: Tensor, inference: bool, rounds: int) -> l
         steps[name] = make(arranged.train(not inference), images.contiguous(memory_format=layout))
     fused = copy.deepcopy(model).to(memory_format=torch.channels_last)
     steps["fused"] = make(passes.fuse(fused.train(not inference), inference), images)
-    return table_cells(time_interleaved(steps, images.device, rounds, capture=False), ",.0f")
+    with torch.autocast(images.device.type, torch.bfloat16, bfloat16, cache_enabled=False):
+        seconds = time_interleaved(steps, images.device, rounds, capture=False)
+    return table_cells(seconds, ",.0f")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -88,6 +92,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--size", type=int, default=224, help="SSDlite resizes to its own 320")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--bfloat16", action="store_true", help="run both under autocast")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.models if name not in MODELS]:
         parser.error(f"there is no model {unknown[0]}. Choose from: {', '.join(MODELS)}")
@@ -99,7 +104,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     torch.backends.cudnn.benchmark = True
     keep_freed_memory()
     torch.manual_seed(0)
-    title = f"ms at batch {options.batch}: {hardware(device)}, float32, torch {torch.__version__}"
+    dtype = "bfloat16" if options.bfloat16 else "float32"
+    title = f"ms at batch {options.batch}: {hardware(device)}, {dtype}, torch {torch.__version__}"
     columns = ["Model", "", *_LAYOUTS, "fused", "Speed-up (quartiles)"]
     table = Table(*columns, title=title, box=None)
     with ops.backend("fused"):
@@ -110,7 +116,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             # Until its norms have seen images, an untrained network's values fade into denormals.
             _settle_norms(model, images)
             for what, inference in (("training step", False), ("inference", True)):
-                table.add_row(name, what, *measure(model, images, inference, options.rounds))
+                cells = measure(model, images, inference, options.rounds, options.bfloat16)
+                table.add_row(name, what, *cells)
     Console(width=120).print(table)
 
 

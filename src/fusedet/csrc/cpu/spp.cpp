@@ -1,5 +1,5 @@
-// Each pixel is visited once, and updates or reads its window at every level. The loops over
-// channels are plain ones that the compiler vectorises.
+// Each pixel is visited once, and its run updates or reads its window at every level. The loops
+// over channels are plain ones that the compiler vectorises.
 #include "kernels/spp.h"
 
 #include <limits>
@@ -14,6 +14,8 @@ namespace {
 
 // Few enough that the windows in use stay in the L1 cache.
 constexpr int64_t kSliceChannels = 256;
+// The most that are summed in Math<T> before their sum moves to double.
+constexpr int kRunPixels = 16;
 
 // Some channels of one image, with a table [bin][channel] of values for them.
 class Slice {
@@ -48,22 +50,26 @@ class Slice {
     }
   }
 
-  // Calls body(pixel, its offset in x, each level's place in the table) in row-major order.
+  // Calls body(first pixel, its offset in x, pixels, each level's place in the table) in row-major
+  // order, for runs of neighbours that share all their windows.
   template <typename Body>
-  FUSEDET_INLINE void for_each_pixel(const Body& body) {
+  FUSEDET_INLINE void for_each_run(const Body& body) {
     std::vector<int64_t> row_bins(shape_.levels);
-    for (int row = 0, pixel = 0; row < shape_.rows; ++row) {
+    for (int row = 0; row < shape_.rows; ++row) {
       for (int level = 0; level < shape_.levels; ++level) {
         row_bins[level] =
             bins_before(level) + (Windows(shape_.rows, level).containing(row) << level);
       }
-      for (int column = 0; column < shape_.columns; ++column, ++pixel) {
+      for (int column = 0, length; column < shape_.columns; column += length) {
+        length = std::min(kRunPixels, shape_.columns - column);
         for (int level = 0; level < shape_.levels; ++level) {
-          bins_[level] =
-              (row_bins[level] + window_columns_[int64_t(level) * shape_.columns + column]) * count;
+          const int* windows = &window_columns_[int64_t(level) * shape_.columns + column];
+          bins_[level] = (row_bins[level] + windows[0]) * count;
+          while (windows[length - 1] != windows[0]) --length;
         }
+        const int pixel = row * shape_.columns + column;
         body(pixel, (image * shape_.rows * shape_.columns + pixel) * shape_.channels + first,
-             bins_);
+             length, bins_);
       }
     }
   }
@@ -130,20 +136,22 @@ void forward_slice(const ForwardParams& p, Slice slice) {
     });
   }
   alignas(64) M values[kSliceChannels];
-  slice.for_each_pixel([&](int pixel, int64_t offset, const std::vector<int64_t>& bins)
-                           FUSEDET_LAMBDA {
-                             prefetch_later_pixel<T>(p.x, offset, p.shape.channels, count);
-                             for_each_vector(count, [&](int64_t c, int n) FUSEDET_LAMBDA {
-                               store(values + c, load(static_cast<const T*>(p.x) + offset + c, n));
-                             });
-                             for (const int64_t bin : bins) {
-                               if (p.argmax) {
-                                 raise_maxima(values, pixel, count, &best[bin], &where[bin]);
-                               } else {
-                                 add_to(values, count, &sums[bin]);
-                               }
-                             }
-                           });
+  slice.for_each_run(
+      [&](int pixel, int64_t offset, int length, const std::vector<int64_t>& bins) FUSEDET_LAMBDA {
+        for (int i = 0; i < length; ++i, offset += p.shape.channels) {
+          prefetch_later_pixel<T>(p.x, offset, p.shape.channels, count);
+          const bool adds = !p.argmax && i > 0;
+          for_each_vector(count, [&](int64_t c, int n) FUSEDET_LAMBDA {
+            const Vec<M> value = load(static_cast<const T*>(p.x) + offset + c, n);
+            store(values + c, adds ? load(values + c) + value : value);
+          });
+          if (!p.argmax) continue;
+          for (const int64_t bin : bins)
+            raise_maxima(values, pixel + i, count, &best[bin], &where[bin]);
+        }
+        if (p.argmax) return;
+        for (const int64_t bin : bins) add_to(values, count, &sums[bin]);
+      });
   slice.for_each_window([&](int level, int cell, int64_t bin, int, int pixels) {
     for (int64_t c = 0; c < count; ++c) {
       const M pooled = pixels == 0 ? M(0) : p.argmax ? best[bin + c] : M(sums[bin + c] / pixels);
@@ -173,21 +181,22 @@ void backward_slice(const BackwardParams& p, Slice slice) {
                   &where[bin]);
   });
   alignas(64) M sums[kSliceChannels];
-  slice.for_each_pixel([&](int pixel, int64_t offset, const std::vector<int64_t>& bins)
-                           FUSEDET_LAMBDA {
-                             prefetch_later_pixel<T>(p.dx, offset, p.shape.channels, count);
-                             for (int64_t c = 0; c < count; c += kWidth) store(sums + c, Vec<M>{});
-                             for (const int64_t bin : bins) {
-                               if (p.argmax) {
-                                 add_where_maximal(&grads[bin], &where[bin], pixel, count, sums);
-                               } else {
-                                 add_to(&grads[bin], count, sums);
-                               }
-                             }
-                             for_each_vector(count, [&](int64_t c, int n) FUSEDET_LAMBDA {
-                               store(static_cast<T*>(p.dx) + offset + c, load(sums + c), n);
-                             });
-                           });
+  slice.for_each_run(
+      [&](int pixel, int64_t offset, int length, const std::vector<int64_t>& bins) FUSEDET_LAMBDA {
+        for (int i = 0; i < length; ++i, offset += p.shape.channels) {
+          prefetch_later_pixel<T>(p.dx, offset, p.shape.channels, count);
+          if (p.argmax || i == 0) {  // An average gives a run's pixels the same gradient.
+            for (int64_t c = 0; c < count; c += kWidth) store(sums + c, Vec<M>{});
+            for (const int64_t bin : bins) {
+              p.argmax ? add_where_maximal(&grads[bin], &where[bin], pixel + i, count, sums)
+                       : add_to(&grads[bin], count, sums);
+            }
+          }
+          for_each_vector(count, [&](int64_t c, int n) FUSEDET_LAMBDA {
+            store(static_cast<T*>(p.dx) + offset + c, load(sums + c), n);
+          });
+        }
+      });
 }
 
 }  // namespace
