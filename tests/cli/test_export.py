@@ -22,7 +22,7 @@ from tests.cli.test_predict import read
 from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, edited, untrained
 from tests.programs import REPOSITORY, run_python
 
-IN_PYTHON, OPEN_ONNX, OPEN_PT2, DETECT = re.findall(
+IN_PYTHON, IN_A_LOOP, OPEN_ONNX, OPEN_PT2, DETECT = re.findall(
     r"```python\n(.*?)```", (REPOSITORY / "docs" / "deploy.md").read_text(), re.DOTALL
 )
 
@@ -97,6 +97,8 @@ def test_torch_alone_runs_a_letterboxed_pt2_at_any_batch_size(tmp_path, trained,
     exec(IN_PYTHON, {})
     assert capsys.readouterr().out.startswith(best[0])
     assert_near_the_best(best, load(ckpt, "cpu"), "photo.jpg")
+    exec(IN_PYTHON + IN_A_LOOP, scope := {})
+    assert scope["found"][0].scores[0] == pytest.approx(best[1], abs=0.03)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from fusedet.selftest.parity import relative_error, results_of
 from tests.ops import support
 from tests.ops.support import kernels_called, randn
 from tests.ops.test_basic_block import random_block
+from tests.ops.test_winograd import assert_reaches_all_that_it_touches
 from tests.targets import CORE_TARGETS
 
 on_every_core = pytest.mark.parametrize("target", CORE_TARGETS, indirect=True)
@@ -152,13 +153,7 @@ def test_any_number_of_threads_gives_the_same_bits(method):
 @on_every_core
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_reaches_all_that_it_touches(target, method, bad):
-    inputs = {"x": bfloat16(2, 16, 9, 9), "weight": bfloat16(16, 16, 3, 3)}
-    upstream = randn(2, 16, 9, 9)
-    inputs["x"][0, 3, 4, 4] = upstream[0, 5, 7, 0] = bad
-    fused, plain = (results_of(same_size, inputs, upstream, p) for p in ("fused", "reference"))
-    for name in plain:
-        assert not (fused[name].isfinite() & ~plain[name].isfinite()).any(), name
-    assert fused["output"][1].isfinite().all()
+    assert_reaches_all_that_it_touches(bad, torch.bfloat16)
     # Nor does it linger in a thread's working memory.
     assert same_size(bfloat16(1, 5, 3, 3), bfloat16(7, 5, 3, 3)).isfinite().all()
 

@@ -63,3 +63,16 @@ def test_a_residual_that_was_the_input_itself_may_be_another_tensor_later():
         norm(x, x), norm(x, None)
         replayed = norm(x, other), norm(other, x)
     torch.testing.assert_close(replayed, (norm(x, other), norm(other, x)), rtol=0, atol=0)
+
+
+@torch.no_grad()
+def test_a_subclass_is_not_replayed():
+    class Doubled(nn.ConvAct2d):
+        def _conv_forward(self, x, weight, bias):
+            return super()._conv_forward(torch.cat([x, x], dim=1), weight, bias)
+
+    conv, (x, other) = Doubled(8, 4, 1).eval(), randn(2, 1, 4, 5, 5)
+    with ops.FixedWeights():
+        conv(x)
+        later = conv(other)
+    assert torch.equal(later, conv(other))

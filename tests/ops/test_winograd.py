@@ -159,15 +159,19 @@ def test_any_number_of_threads_gives_the_same_bits():
     support.assert_repeatable(block, inputs, upstream)
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_reaches_all_that_it_touches(winograd_at_any_size, bad):
-    inputs = {"x": randn(2, 16, 9, 9), "weight": randn(16, 16, 3, 3)}
+def assert_reaches_all_that_it_touches(bad, dtype):
+    inputs = {"x": randn(2, 16, 9, 9, dtype=dtype), "weight": randn(16, 16, 3, 3, dtype=dtype)}
     upstream = randn(2, 16, 9, 9)
     inputs["x"][0, 3, 4, 4] = upstream[0, 5, 7, 0] = bad
     fused, plain = (results_of(same_size, inputs, upstream, p) for p in ("fused", "reference"))
     for name in plain:
         assert not (fused[name].isfinite() & ~plain[name].isfinite()).any(), name
     assert fused["output"][1].isfinite().all()
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_reaches_all_that_it_touches(winograd_at_any_size, bad):
+    assert_reaches_all_that_it_touches(bad, torch.float32)
 
 
 @pytest.mark.parametrize("shape", [(8, 256, 5, 5), (8, 16, 32, 32), (8, 72, 16, 16)])

@@ -82,6 +82,8 @@ def replayed_when(is_frozen: Callable[[Any], bool]) -> Callable[[Forward], Forwa
         def wrapper(module: Any, *inputs: Any, **named: Any) -> Tensor:
             if fixed_weights.active() is None or named or not is_frozen(module):
                 return forward(module, *inputs, **named)
+            if not type(module).__module__.startswith("fusedet."):  # A subclass may do anything.
+                return forward(module, *inputs)
             return replayed((module,), functools.partial(forward, module), *inputs)
 
         return cast(Forward, wrapper)

@@ -1,5 +1,6 @@
 #include "cpu/block_product.h"
 
+#include "cpu/matmul.h"
 #include "kernels/implicit_gemm.h"
 
 #ifdef FUSEDET_TILES
@@ -9,26 +10,6 @@
 
 namespace fusedet {
 namespace {
-
-// The sums take half of the registers.
-constexpr int kRows = kRegisterBytes == 64 ? 8 : 4, kHalves = kRegisterBytes == 64 ? 2 : 1;
-
-FUSEDET_INLINE void add_products(Vec<float>& sum, uint32_t a, const Pairs& b) {
-  Pairs::Part pair = a + Pairs::Part{};
-#ifdef __AVX2__
-  asm("" : "+v"(pair));  // Otherwise GCC splits the pair in scalar registers.
-#endif
-#ifdef __AVX512BF16__
-  sum.parts[0] = _mm512_dpbf16_ps(sum.parts[0], (__m512bh)b.parts[0], (__m512bh)pair);
-#else
-  using Floats = Vec<float>::Part;
-#pragma GCC unroll 4
-  for (int i = 0; i < Pairs::kParts; ++i) {
-    sum.parts[i] += (Floats)(pair << 16) * (Floats)(b.parts[i] << 16);
-    sum.parts[i] += (Floats)(pair & 0xffff0000) * (Floats)(b.parts[i] & 0xffff0000);
-  }
-#endif
-}
 
 bool has_tiles() {
 #ifdef FUSEDET_TILES
@@ -43,29 +24,51 @@ bool has_tiles() {
 
 }  // namespace
 
+#ifdef __AVX512BF16__
 void multiply_in_vectors(const BlockProduct& p) {
+  constexpr int kRows = 8;  // Their sums take half of the registers.
   for (int row = 0; row < kBlock; row += kRows) {
-    for (int half = 0; half < 2; half += kHalves) {
-      Vec<float> sums[kRows * kHalves] = {};
-      for (int64_t step = 0; step < p.steps; ++step) {
-        const auto* a = reinterpret_cast<const uint32_t*>(p.a + p.offsets[step] + row);
-        const Pairs* b = p.b + step * kBlock + half;
+    __m512 sums[2 * kRows] = {};
+    for (int64_t step = 0; step < p.steps; ++step) {
+      const auto* a = reinterpret_cast<const uint32_t*>(p.a + p.offsets[step] + row);
+      const Pairs* b = p.b + step * kBlock;
 #pragma GCC unroll 1
-        for (int k = 0; k < kWidth; ++k) {
+      for (int k = 0; k < kWidth; ++k) {
 #pragma GCC unroll 16
-          for (int i = 0; i < kRows * kHalves; ++i) {
-            add_products(sums[i], a[i / kHalves * kWidth + k], b[2 * k + i % kHalves]);
-          }
+        for (int i = 0; i < 2 * kRows; ++i) {
+          sums[i] = _mm512_dpbf16_ps(sums[i], (__m512bh)b[2 * k + i % 2].parts[0],
+                                     (__m512bh)_mm512_set1_epi32(a[i / 2 * kWidth + k]));
         }
       }
+    }
 #pragma GCC unroll 16
-      for (int i = 0; i < kRows * kHalves; ++i) {
-        Vec<float>& target = p.c->rows[row + i / kHalves][half + i % kHalves];
-        target = p.accumulate ? target + sums[i] : sums[i];
-      }
+    for (int i = 0; i < 2 * kRows; ++i) {
+      Vec<float>::Part& target = p.c->rows[row + i / 2][i % 2].parts[0];
+      target = p.accumulate ? target + sums[i] : sums[i];
     }
   }
 }
+#else
+// Widens the operands of two steps at a time, for the float32 product.
+void multiply_in_vectors(const BlockProduct& p) {
+  constexpr int kSteps = 2;
+  Vec<float> a[kBlock][2 * kSteps], b[kSteps][2][kBlock];
+  if (p.steps == 0 && !p.accumulate) *p.c = {};
+  for (int64_t first = 0; first < p.steps; first += kSteps) {
+    const int64_t steps = std::min<int64_t>(kSteps, p.steps - first);
+    for (int64_t step = 0; step < steps; ++step) {
+      for (int i = 0; i < kBlock; ++i) {
+        unpair(p.a[p.offsets[first + step] + i], a[i][2 * step], a[i][2 * step + 1]);
+        unpair(p.b[(first + step) * kBlock + i], b[step][0][i], b[step][1][i]);
+      }
+    }
+    multiply<float>({kBlock, kBlock, steps * kBlock, reinterpret_cast<float*>(a), kSteps * kBlock,
+                     1, reinterpret_cast<float*>(b), kBlock, reinterpret_cast<float*>(p.c), kBlock,
+                     p.accumulate || first > 0},
+                    nullptr);
+  }
+}
+#endif
 
 BlockMultiplier::BlockMultiplier() : has_tiles_(has_tiles()) {
 #ifdef FUSEDET_TILES

@@ -165,10 +165,10 @@ class Worker {
           write_low(pixel, sums.rows[row][0]);
           write_high(pixel, sums.rows[row][1]);
         });
-        Vec<float>*const totals = totals_ + 2 * (block - begin_),
-                         *products = totals + 2 * plan_.group;
-        totals[0] += total[0], totals[1] += total[1];
-        products[0] += product[0], products[1] += product[1];
+        for (int half = 0; half < 2; ++half) {
+          totals_[2 * (block - begin_) + half] += total[half];
+          totals_[2 * (plan_.group + block - begin_) + half] += product[half];
+        }
       });
     });
   }
@@ -250,17 +250,15 @@ class Worker {
       __builtin_prefetch(corner + row * pitch, 1, 2);
       __builtin_prefetch(corner + row * pitch + kWidth, 1, 2);
     });
-    for_each_vector(std::min<int64_t>(kBlock, grid_.inputs - block * kBlock),
-                    [&](int64_t c, int count) FUSEDET_LAMBDA {
-                      for (int o = 0; o < kBlock; o += kWidth) {
-                        transpose([&](int i)
-                                      FUSEDET_LAMBDA { return last.c->rows[c + i][o / kWidth]; },
-                                  [&](int i, const Vec<float>& row) FUSEDET_LAMBDA {
-                                    if (o + i < outputs)
-                                      store(corner + (o + i) * pitch + c, row, count);
-                                  });
-                      }
-                    });
+    const int64_t inputs = std::min<int64_t>(kBlock, grid_.inputs - block * kBlock);
+    for_each_vector(inputs, [&](int64_t c, int count) FUSEDET_LAMBDA {
+      for (int o = 0; o < kBlock; o += kWidth) {
+        transpose([&](int i) FUSEDET_LAMBDA { return last.c->rows[c + i][o / kWidth]; },
+                  [&](int i, const Vec<float>& row) FUSEDET_LAMBDA {
+                    if (o + i < outputs) store(corner + (o + i) * pitch + c, row, count);
+                  });
+      }
+    });
   }
 
   const BackwardParams& p_;
@@ -269,9 +267,9 @@ class Worker {
   const GradReader<BFloat16, kAhead>& grad_;
   const InputGradWriter<BFloat16, kAhead>& dx_;
   GroupSums& sums_;
-  Pairs* const grads_;
+  Pairs* const grads_;  // the staged gradient of y
   int64_t* const pixels_;
-  Vec<float>* const totals_;
+  Vec<float>* const totals_;  // a chunk's sums for the input's norm: the group's first, then second
   Pairs* const filter_;
   Block* const filter_grad_;
   Pairs *const paired_grads_, *const inputs_, *const turned_inputs_;
@@ -280,6 +278,19 @@ class Worker {
   int64_t begin_ = -1, end_ = -1;              // the group's blocks of inputs
   BlockMultiplier multiply_;
 };
+
+void add_up_runs(const BackwardParams& p, int64_t runs) {
+  const int64_t size = filter_size(p.shape);
+  parallel_for(size, kGrainElements / runs, [&](int64_t begin, int64_t end) {
+    float* const totals = static_cast<float*>(p.dfilter) + begin;
+    const float* const shares = static_cast<const float*>(p.workspace) + begin;
+    for_each_vector(end - begin, [&](int64_t i, int count) FUSEDET_LAMBDA {
+      Vec<float> total = load(totals + i, count);
+      for (int64_t run = 1; run < runs; ++run) total += load(shares + (run - 1) * size + i, count);
+      store(totals + i, total, count);
+    });
+  });
+}
 
 }  // namespace
 
@@ -295,19 +306,7 @@ void backward(Context, const BackwardParams& p) {
   GroupSums sums(plan.runs, p.shape.inputs);
   share_tasks(plan.groups * plan.runs, [&] { return Worker(p, plan, grad, dx, sums); });
   sums.store_grad_sums<float>(p);
-
-  const int64_t size = filter_size(p.shape);
-  parallel_for(p.dfilter && plan.runs > 1 ? size : 0, kGrainElements / plan.runs,
-               [&](int64_t begin, int64_t end) {
-                 float* const totals = static_cast<float*>(p.dfilter) + begin;
-                 const float* const shares = static_cast<const float*>(p.workspace) + begin;
-                 for_each_vector(end - begin, [&](int64_t i, int count) FUSEDET_LAMBDA {
-                   Vec<float> total = load(totals + i, count);
-                   for (int64_t run = 1; run < plan.runs; ++run)
-                     total += load(shares + (run - 1) * size + i, count);
-                   store(totals + i, total, count);
-                 });
-               });
+  if (p.dfilter && plan.runs > 1) add_up_runs(p, plan.runs);
 }
 
 }  // namespace fusedet::implicit_gemm

@@ -34,6 +34,14 @@ FUSEDET_INLINE Pairs paired(const BFloat16* values, const uint32_t (&mask)[kWidt
   });
 }
 
+FUSEDET_INLINE void unpair(const Pairs& pairs, Vec<float>& low, Vec<float>& high) {
+#pragma GCC unroll 4
+  for (int i = 0; i < Pairs::kParts; ++i) {
+    low.parts[i] = (Vec<float>::Part)(pairs.parts[i] << 16);
+    high.parts[i] = (Vec<float>::Part)(pairs.parts[i] & 0xffff0000);
+  }
+}
+
 // Pairs the low halves of `a` with those of `b`.
 FUSEDET_INLINE Pairs lows(const Pairs& a, const Pairs& b) {
   return Pairs::from_parts([&](int i)
