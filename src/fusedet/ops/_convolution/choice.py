@@ -46,7 +46,8 @@ def method_for(
         return None
     in_bfloat16 = dtype == torch.bfloat16
     # AMX multiplies faster than Winograd transforms.
-    if winograd.fits(convolution, shape, filter_) and not (in_bfloat16 and _has_tiles()):
+    on_tiles = in_bfloat16 and _has_tiles()
+    if winograd.fits(convolution, shape, filter_, in_bfloat16) and not on_tiles:
         return winograd.METHOD
     geometry = convolution[:3]
     if in_bfloat16 and convolution.groups == 1 and max(map(max, geometry)) <= _MAX_SETTING:

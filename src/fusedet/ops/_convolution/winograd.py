@@ -32,7 +32,9 @@ def suits(convolution: Convolution, source: Source, filter_: Tensor) -> bool:
     return tensors.suits_cpu_products(x, filter_) and fits(convolution, x.shape, filter_)
 
 
-def fits(convolution: Convolution, shape: Sequence[int], filter_: Tensor) -> bool:
+def fits(
+    convolution: Convolution, shape: Sequence[int], filter_: Tensor, in_bfloat16: bool = False
+) -> bool:
     """Whether the geometry and the sizes suit Winograd."""
     outputs, inputs, *taps = filter_.shape
     if convolution != _SAME_SIZE or taps != [3, 3]:
@@ -40,8 +42,9 @@ def fits(convolution: Convolution, shape: Sequence[int], filter_: Tensor) -> boo
     if inputs % CHANNEL_MULTIPLE or outputs % CHANNEL_MULTIPLE:
         return False
     pixels = tensors.values_per_channel(shape)
-    # A filter that is transformed once costs only its reading.
-    return pays_off(pixels * (_FIXED_GAIN if is_fixed(filter_) else 1), inputs, outputs)
+    # A filter that is transformed once costs only its reading, but that is 8 times bfloat16's.
+    gain = _FIXED_GAIN if is_fixed(filter_) and not in_bfloat16 else 1
+    return pays_off(pixels * gain, inputs, outputs)
 
 
 def pays_off(pixels: int, inputs: int, outputs: int) -> bool:
