@@ -1,6 +1,7 @@
 """The parts of a model, and how a config puts them together."""
 
 from fusedet.models.backbones.base import BaseBackbone
+from fusedet.models.backbones.mobilenet import MobileNet
 from fusedet.models.backbones.resnet import ResNet
 from fusedet.models.backbones.timm import TimmBackbone
 from fusedet.models.blocks import Block
@@ -9,6 +10,7 @@ from fusedet.models.classifier import Classifier, ClassifierHead, SPPClassifierH
 from fusedet.models.detector import Detector
 from fusedet.models.heads import ConvHead, Head, HeadShape, SeparableHead, SPPHead
 from fusedet.models.necks import ExtraLayers, FeaturePyramid, Neck
+from fusedet.models.path_aggregation import PathAggregation
 from fusedet.models.weights.pretrained import load_pretrained
 from fusedet.models.weights.record import WeightsRecord
 
@@ -26,7 +28,9 @@ __all__ = [
     "FeaturePyramid",
     "Head",
     "HeadShape",
+    "MobileNet",
     "Neck",
+    "PathAggregation",
     "ResNet",
     "SPPClassifierHead",
     "SPPHead",

@@ -118,4 +118,41 @@ class Depthwise(Block):
         return chained(x, layers, _IDENTITY if self.has_residual else None)
 
 
-BLOCKS: dict[str, type[Block]] = {"basic": Basic, "bottleneck": Bottleneck, "depthwise": Depthwise}
+class Inverted(Block):
+    """MobileNetV2's block, with timm's keys: a widening 1x1, a depthwise and a linear 1x1."""
+
+    @validate_call
+    def __init__(
+        self, channels: int, width: int, stride: int, dilation: int, expansion: PositiveInt = 6
+    ) -> None:
+        super().__init__()
+        inner = channels * expansion
+        depthwise = DepthwiseConv2d(inner, 3, stride, dilation, dilation, bias=False)
+        narrowing = convolution(inner, width, 1)
+        convolutions: dict[str, nn.Conv2d] = (
+            {"conv_dw": depthwise, "conv_pw": narrowing}
+            if expansion == 1
+            else {
+                "conv_pw": convolution(channels, inner, 1),
+                "conv_dw": depthwise,
+                "conv_pwl": narrowing,
+            }
+        )
+        for number, (name, conv) in enumerate(convolutions.items(), start=1):
+            act = "identity" if conv is narrowing else "relu"
+            self.add_module(name, conv)
+            self.add_module(f"bn{number}", BatchNormAct2d(conv.out_channels, act=act))
+        self.has_residual = (channels, stride) == (width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        modules = list(self.children())
+        layers = list(zip(modules[::2], modules[1::2], strict=True))
+        return chained(x, layers, _IDENTITY if self.has_residual else None)
+
+
+BLOCKS: dict[str, type[Block]] = {
+    "basic": Basic,
+    "bottleneck": Bottleneck,
+    "depthwise": Depthwise,
+    "inverted": Inverted,
+}

@@ -1,5 +1,6 @@
 """A ResNet-style stem and a list of stages."""
 
+from collections.abc import Mapping
 from typing import Annotated
 
 import torch
@@ -13,6 +14,8 @@ from fusedet.models.blocks import BLOCKS, Block, convolution
 from fusedet.models.parts import construct, find_class
 from fusedet.nn import BatchNormReluPool2d
 from fusedet.settings import Settings
+
+_IN_DETR = "model.backbone.conv_encoder.model."
 
 
 class Stage(Settings):
@@ -99,6 +102,9 @@ class ResNet(BaseBackbone):
             FeatureMap(x.shape[1], x.shape[2], x.shape[3], stride)
             for x, stride in zip(maps, self.strides.values(), strict=True)
         ]
+
+    def convert_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return {key.removeprefix(_IN_DETR): tensor for key, tensor in weights.items()}
 
     def part_of(self, key: str) -> str:
         return "stem" if key.startswith(("conv1.", "bn1.")) else super().part_of(key)

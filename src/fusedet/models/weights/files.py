@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 CHECKPOINT_SECTION = "fusedet"
 
-_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?")
 _HUB_FILE = "model.safetensors"
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 
@@ -106,7 +106,10 @@ def hub_record(name: str) -> WeightsRecord:
 
 
 def _hub_file(name: str, file: str) -> Path:
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(name, file), str):
+    repository, _, stated = name.partition("@")
+    revision = stated or None
+    cached = huggingface_hub.try_to_load_from_cache(repository, file, revision=revision)
+    if isinstance(cached, str):
         return Path(cached)
-    log.info("Downloading %s of %s from the Hugging Face hub.", file, name)
-    return Path(huggingface_hub.hf_hub_download(name, file))
+    log.info("Downloading %s of %s from the Hugging Face hub.", file, repository)
+    return Path(huggingface_hub.hf_hub_download(repository, file, revision=revision))
