@@ -8,7 +8,7 @@ from fusedet.data.shapes import CLASSES
 from fusedet.models.weights.checkpoint import read_checkpoint
 from tests.cli.conftest import fusedet, metrics_of, train
 
-PICTURES = {"pr_curves", "confusion_matrix", "worst_images"}
+PICTURES = {"pr_curves", "confusion_matrix", "errors", "worst_images"}
 
 
 def evaluate(run_dir, *overrides):

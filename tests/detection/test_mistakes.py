@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from fusedet.detection import Detections, GroundTruth
+from fusedet.detection.breakdown import error_breakdown
 from fusedet.detection.coco_metric import coco_metrics
 from fusedet.detection.confusion import confusion_matrix
 from fusedet.detection.curves import best_f1, curve
@@ -42,6 +43,27 @@ def images():
         match_detections(*second),
         match_detections(*image([], [(at(0), DOG, 0.2)])),
     ]
+
+
+def test_the_error_breakdown(images):
+    large, medium = [0, 100, 200, 300], [500, 500, 550, 550]
+    third = image(
+        [(large, CAT, ""), (medium, DOG, "")],
+        [
+            ([0, 100, 60, 300], CAT, 0.9),
+            ([150, 100, 200, 300], CAT, 0.8),
+            ([500, 500, 510, 550], CAT, 0.7),
+        ],
+    )
+    errors = error_breakdown([*images, match_detections(*third)])
+    assert {kind: list(row.values()) for kind, row in errors.items()} == {
+        "found": [3, 0, 0],
+        "misplaced": [0, 0, 1],
+        "wrong_class": [1, 0, 0],
+        "missed": [0, 1, 0],
+        "duplicate": [1, 0, 1],
+        "background": [2, 0, 0],
+    }
 
 
 def test_the_curves(images):

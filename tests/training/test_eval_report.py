@@ -18,7 +18,7 @@ def test_any_name_is_drawn_as_plain_text(tmp_path, classes):
     judged = [match_detections(truth, found)]
     metrics = coco_metrics([truth], [found], classes) | {"best_f1": best_f1(curve(judged))}
     report_detections(tmp_path, judged, metrics)
-    for name in ("pr_curves", "confusion_matrix"):
+    for name in ("pr_curves", "confusion_matrix", "errors"):
         assert np.ptp(Image.open(tmp_path / f"{name}.png").convert("RGB"), axis=2).max() > 50
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fusedet.cli.console import say
 from fusedet.cli.hydra_app import Job, run_with_hydra
-from fusedet.cli.tables import print_coco_figures, print_per_class
+from fusedet.cli.tables import print_coco_figures, print_errors, print_per_class
 from fusedet.commands.evaluate import evaluate
 from fusedet.training.allocator import keep_freed_memory
 
@@ -27,6 +27,8 @@ def _evaluate(job: Job) -> float:
             f"\nBest F1: {best['f1']:.3f} at score_threshold={best['score_threshold']} "
             f"(precision {best['precision']:.3f}, recall {best['recall']:.3f}, at IoU 0.5)."
         )
+    if errors := outcome.metrics.get("errors"):
+        print_errors(errors)
     written = [p.name for kind in ("*.json", "*.png") for p in sorted(outcome.run_dir.glob(kind))]
     say(f"\nWrote {', '.join(written)} to {outcome.run_dir}")
     return outcome.score

@@ -8,6 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from fusedet.cli.console import say
+from fusedet.detection.breakdown import SIZES
 from fusedet.errors import printable
 
 TITLES = {"map": "mAP", "map50": "mAP50", "voc07": "VOC07 AP", "top1": "Top-1"}
@@ -30,6 +31,14 @@ def print_coco_figures(figures: Mapping[str, float | None]) -> None:
     entries = [f"{name:6}{_figure(value):>5}" for name, value in figures.items()]
     for start in range(0, len(entries), 3):
         say("    ".join(entries[start : start + 3]))
+
+
+def print_errors(errors: Mapping[str, Mapping[str, int]]) -> None:
+    rows = (
+        [kind.replace("_", " "), *(f"{count:,}" for count in (*row.values(), sum(row.values())))]
+        for kind, row in errors.items()
+    )
+    print_table(["Outcome", *map(str.title, SIZES), "All"], rows)
 
 
 def _figure(value: float | None) -> str:

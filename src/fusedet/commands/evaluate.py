@@ -17,6 +17,7 @@ from fusedet.data.results import read_results
 from fusedet.deploy.evaluator import EVALUATORS, DetectionEvaluator
 from fusedet.deploy.exported_model import format_of
 from fusedet.detection import Detections, GroundTruth
+from fusedet.detection.breakdown import error_breakdown
 from fusedet.detection.coco_metric import coco_metrics
 from fusedet.detection.curves import best_f1, curve
 from fusedet.detection.matching import ImageMatches, match_detections
@@ -24,7 +25,7 @@ from fusedet.detection.voc_metric import voc07_average_precision
 from fusedet.errors import UserError
 from fusedet.models.weights.checkpoint import Checkpoint
 from fusedet.reports.console import progress_bar
-from fusedet.reports.mistakes import report_classifications, report_detections
+from fusedet.reports.mistakes import judged_threshold, report_classifications, report_detections
 from fusedet.runs.folder import Run, is_follower, new_run, write_json
 from fusedet.settings import Settings, checked
 from fusedet.training.config import EvalConfig, autocast_dtype
@@ -163,6 +164,8 @@ def _match(
     """Matches each image's boxes, and adds to `metrics` what validation does not compute."""
     matches = [match_detections(*image) for image in zip(truths, detections, strict=True)]
     metrics["best_f1"] = best_f1(curve(matches))
+    threshold = judged_threshold(metrics)
+    metrics["errors"] = error_breakdown([image.above(threshold) for image in matches])
     if voc07:
         rows = metrics["per_class"].values()
         scores = voc07_average_precision(truths, detections, len(rows))

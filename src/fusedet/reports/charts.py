@@ -1,4 +1,4 @@
-"""Plotting precision-recall curves and confusion matrices."""
+"""Plotting precision-recall curves, confusion matrices and kinds of mistakes."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
+from fusedet.detection.breakdown import SIZES
 from fusedet.detection.curves import Curve
 from fusedet.reports.pictures import one_line
 from fusedet.runs.folder import replaced_atomically
@@ -108,6 +109,22 @@ def confusion_chart(
     axes.set_xticks(places, [_short(columns[i]) for i in shown.tolist()], **plain, **slanted)
     axes.set_yticks(places, [_short(rows[i]) for i in shown.tolist()], **plain)
     axes.set(xlabel="Predicted", ylabel="True", title=title)
+    return figure
+
+
+def errors_chart(errors: Mapping[str, Mapping[str, int]], title: str) -> Figure:
+    """Plot an `error_breakdown`: a bar for each kind, split by size."""
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
+    axes, ends = figure.subplots(), np.zeros(len(errors))
+    kinds = [kind.replace("_", " ").capitalize() for kind in errors]
+    for size, colour in zip(SIZES, ("#9ecae1", "#4292c6", "#08306b"), strict=True):
+        counts = [row[size] for row in errors.values()]
+        bars = axes.barh(kinds, counts, left=ends, color=colour, label=size.capitalize())
+        ends = ends + counts
+    axes.bar_label(bars, [f"{total:,.0f}" for total in ends], padding=3)
+    axes.invert_yaxis()
+    axes.set(xlabel="Objects, or further false boxes", xlim=(0, 1.1 * ends.max() + 1), title=title)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
 

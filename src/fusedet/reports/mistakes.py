@@ -10,11 +10,12 @@ from PIL import Image
 
 from fusedet.data import Record
 from fusedet.deploy.predictor import SCORE_THRESHOLD
+from fusedet.detection.breakdown import error_breakdown
 from fusedet.detection.confusion import confusion_matrix
 from fusedet.detection.curves import curve
 from fusedet.detection.matching import ImageMatches
 from fusedet.reports import pictures
-from fusedet.reports.charts import confusion_chart, curves_chart, save_chart
+from fusedet.reports.charts import confusion_chart, curves_chart, errors_chart, save_chart
 from fusedet.runs.folder import replaced_atomically
 
 _WORST_IMAGES, _PICTURE_SIDE = 12, 440
@@ -28,7 +29,7 @@ def report_detections(
     metrics: Mapping[str, Any],
     records: Sequence[Record] = (),
 ) -> None:
-    """Write a detector's PR curves, confusion matrix and, given `records`, worst images."""
+    """Write a detector's PR curves, confusion matrix, errors and, given `records`, worst images."""
     classes = list(metrics["per_class"])
     per_class = {
         name: curve(images, label)
@@ -37,16 +38,22 @@ def report_detections(
     }
     save_chart(curves_chart(per_class, curve(images), metrics), run_dir / "pr_curves.png")
 
-    threshold = metrics["best_f1"]["score_threshold"] if metrics["best_f1"] else SCORE_THRESHOLD
+    threshold = judged_threshold(metrics)
     images = [image.above(threshold) for image in images]
     setting = f"At IoU 0.5 and score_threshold={threshold}"
     matrix = confusion_matrix(images, len(classes))
     chart = confusion_chart(matrix, [*classes, "(no object)"], [*classes, "(missed)"], setting)
     save_chart(chart, run_dir / "confusion_matrix.png")
+    save_chart(errors_chart(error_breakdown(images), setting), run_dir / "errors.png")
 
     if records:
         drawn = [_with_verdicts(records[i], images[i], classes) for i in worst_images(images)]
         _save_worst(run_dir, drawn, f"{setting}.", _KEY)
+
+
+def judged_threshold(metrics: Mapping[str, Any]) -> float:
+    """The score above which mistakes are counted: that of the best F1, if anything was found."""
+    return metrics["best_f1"]["score_threshold"] if metrics["best_f1"] else SCORE_THRESHOLD
 
 
 def worst_images(images: Sequence[ImageMatches]) -> list[int]:
