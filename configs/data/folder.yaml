@@ -19,7 +19,7 @@ cache_gb: 2.0 # decoded images are kept if they fit in this, on each machine
 decode: auto # where training decodes JPEG files: device, workers, or auto (a GPU, if uncached)
 
 augment:
-  mosaic: 0.0 # mosaic, crop, zoom_out and flip are probabilities
+  mosaic: 0.0 # mosaic, crop, zoom_out and the flips are probabilities
   balance: 0.0 # from 0 to 1: how strongly a mosaic prefers images with rare classes
   crop: 1.0
   min_crop_side: 0.3
@@ -30,6 +30,8 @@ augment:
   max_aspect: 1.0 # the largest random change of the aspect ratio
   plain_share: 0.0 # of the epochs, at the end: no mosaic, patch, scale or max_aspect
   flip: 0.5
+  vertical_flip: 0.0
+  rotate: 0.0 # the largest angle either way, in degrees
   brightness: 0.125
   contrast: 0.5
   saturation: 0.5

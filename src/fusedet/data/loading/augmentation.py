@@ -32,7 +32,7 @@ def _as_range(value: Any) -> Any:
 
 
 class Augmentation(Settings):
-    """SSD's augmentation. `mosaic`, `crop`, `zoom_out` and `flip` are probabilities."""
+    """SSD's augmentation. `mosaic`, `crop`, `zoom_out` and the flips are probabilities."""
 
     mosaic: Fraction = 0.0
     balance: Fraction = 0.0
@@ -48,6 +48,9 @@ class Augmentation(Settings):
     plain_share: Fraction = 0.0
     """The share of a run's epochs, at its end, that train without mosaics and patches."""
     flip: Fraction = 0.5
+    vertical_flip: Fraction = 0.0
+    rotate: Annotated[float, Field(ge=0, le=180)] = 0.0
+    """The largest angle either way, in degrees."""
     brightness: Fraction = 0.125
     contrast: Fraction = 0.5
     saturation: Fraction = 0.5

@@ -1,5 +1,6 @@
 """The dataset, sampler and collate function. A sample depends only on (seed, epoch, index)."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from fusedet.data.loading.image_cache import ImageCache
 from fusedet.data.loading.mosaic import arrange_mosaic, cumulative_odds, draw_others
 from fusedet.data.loading.packed_records import PackedRecords
 from fusedet.data.loading.render import Sources
+from fusedet.data.loading.rotation import rotate_boxes
 from fusedet.data.records import Record
 from fusedet.detection import Targets
 from fusedet.detection.structures import PADDING_LABEL, Size
@@ -40,6 +42,7 @@ class Sample(NamedTuple):
     tiles: list[Tile]
     record_index: int
     size: Size | None = None
+    angle: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ class Batch(NamedTuple):
     undecoded: EncodedTiles | None = None
     size: Size | None = None
     """The size to render at in training. None, without augmentation, means the framing's size."""
+    angles: Tensor | None = None
+    """[N]: the radians by which the rendered images have yet to be turned, as their boxes are."""
 
 
 class Samples(Dataset[Sample]):
@@ -99,15 +104,25 @@ class Samples(Dataset[Sample]):
         if self.first_plain_epoch is not None and epoch >= self.first_plain_epoch:
             augmentation = augmentation.plain()
         rng = np.random.default_rng([self.seed, epoch, index])
-        indices, records, frames = [index], [record], [self._draw_frame(rng, record, augmentation)]
+        frames, colour = self.draw_frames(rng, index, augmentation)
+        tiles = [self._tile(i, self.records[i], frame, colour) for i, frame in frames]
+        size, angle = frames[0][1].size, 0.0
+        if augmentation.rotate:
+            angle = math.radians(rng.uniform(-augmentation.rotate, augmentation.rotate))
+            tiles = [_rotated(tile, angle, size) for tile in tiles]
+        return Sample(tiles, index, size, angle)
+
+    def draw_frames(
+        self, rng: np.random.Generator, index: int, augmentation: Augmentation
+    ) -> tuple[list[tuple[int, Frame]], Array]:
+        """Sample each tile's record index and frame, and their colour jitter."""
+        indices, frames = [index], [self._draw_frame(rng, self.records[index], augmentation)]
         colour = augmentation.draw_colour(rng)
         if rng.random() < augmentation.mosaic:
             indices += draw_others(rng, len(self), self._odds)
-            records += [self.records[other] for other in indices[1:]]
-            frames += [self._draw_frame(rng, other, augmentation) for other in records[1:]]
+            frames += [self._draw_frame(rng, self.records[i], augmentation) for i in indices[1:]]
             frames = arrange_mosaic(rng, frames)
-        parts = zip(indices, records, frames, strict=True)
-        return Sample([self._tile(*part, colour) for part in parts], index, frames[0].size)
+        return list(zip(indices, frames, strict=True)), colour
 
     def _draw_frame(
         self, rng: np.random.Generator, record: Record, augmentation: Augmentation
@@ -117,7 +132,10 @@ class Samples(Dataset[Sample]):
         flipped = rng.random() < augmentation.flip
         frame = self.framing.frame((record.height, record.width), window, flipped)
         patch = augmentation.draw_patch(rng, frame.window, boxes, size)
-        return replace(frame, window=patch, size=augmentation.patch_size(size))
+        # Nothing is drawn for it while it is off, so that a resumed run keeps its samples.
+        upside_down = augmentation.vertical_flip > 0 and rng.random() < augmentation.vertical_flip
+        size = augmentation.patch_size(size)
+        return replace(frame, window=patch, size=size, upside_down=upside_down)
 
     def _tile(self, index: int, record: Record, frame: Frame, colour: Array) -> Tile:
         path, size = record.path, self.framing.size
@@ -127,6 +145,11 @@ class Samples(Dataset[Sample]):
         boxes, in_view = frame.to_network(boxes)
         window = frame.source_window(pixels.shape[0], pixels.shape[1])
         return Tile(pixels, window, colour, frame.region, boxes[in_view], labels[in_view])
+
+
+def _rotated(tile: Tile, angle: float, size: Size) -> Tile:
+    boxes, in_view = rotate_boxes(tile.boxes, angle, size)
+    return tile._replace(boxes=boxes[in_view], labels=tile.labels[in_view])
 
 
 class EpochSampler(DistributedSampler[Key]):
@@ -142,7 +165,9 @@ def collate(samples: Sequence[Sample]) -> Batch:
     tiles += [tile for sample in samples for tile in sample.tiles[1:]]
     owners = [row for row, sample in enumerate(samples) for _ in sample.tiles[1:]]
     sources, targets = _padded_sources(tiles, owners), _padded_targets(samples)
-    return Batch(sources, targets, indices, _undecoded(tiles), samples[0].size)
+    angles = [sample.angle for sample in samples]
+    turns = torch.tensor(angles) if any(angles) else None
+    return Batch(sources, targets, indices, _undecoded(tiles), samples[0].size, turns)
 
 
 def plain_sources(images: Sequence[DecodedImage], framing: Framing) -> Sources:

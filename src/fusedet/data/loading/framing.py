@@ -28,16 +28,22 @@ class Frame:
     flipped: bool = False
     region: Array = field(default_factory=WHOLE_IMAGE.copy)
     """The part of the input that the window is drawn in, in fractions. A mosaic has four."""
+    upside_down: bool = False
 
     def to_network(self, boxes: Array) -> tuple[Array, Array]:
         """Map fractional boxes to clipped network pixels, with a mask of those in view."""
-        inside = (boxes - np.tile(self.window[:2], 2)) / np.tile(self._extent, 2)
-        if self.flipped:
-            inside[:, [0, 2]] = 1 - inside[:, [2, 0]]
+        inside = self._in_input(boxes)
         low, high = np.tile(self.region[:2], 2), np.tile(self.region[2:], 2)
         pixels = inside.clip(low, high) * np.tile(self.size[::-1], 2)
         thick = (pixels[:, 2:] - pixels[:, :2] >= _MIN_BOX_SIDE).all(axis=1)
         return pixels, centres_inside(inside, self.region) & thick
+
+    def shares_shown(self, boxes: Array) -> Array:
+        """For each of the fractional boxes that is in view, the share of its area that shows."""
+        clipped, in_view = self.to_network(boxes)
+        whole = self._in_input(boxes[in_view]) * np.tile(self.size[::-1], 2)
+        shown = clipped[in_view]
+        return ((shown[:, 2:] - shown[:, :2]) / (whole[:, 2:] - whole[:, :2])).prod(axis=1)
 
     def from_network(self, boxes: Array) -> Array:
         """Map boxes from an unflipped frame's pixels to clipped fractions of the image."""
@@ -45,9 +51,18 @@ class Frame:
         return (boxes * scale + np.tile(self.window[:2], 2)).clip(0, 1)
 
     def source_window(self, height: int, width: int) -> Array:
-        """The window in the pixels of a decoded image. Flipping swaps x0 and x1."""
-        window = self.window * [width, height, width, height]
-        return window[[2, 1, 0, 3]] if self.flipped else window
+        """The window in the pixels of a decoded image. A flip swaps the ends of its axis."""
+        low, high = (self.window * [width, height, width, height]).reshape(2, 2)
+        return np.where(np.tile(self.mirrored, 2), [*high, *low], [*low, *high])
+
+    @property
+    def mirrored(self) -> Array:
+        """Whether x is reversed, and whether y is."""
+        return np.array([self.flipped, self.upside_down])
+
+    def _in_input(self, boxes: Array) -> Array:
+        inside = (boxes - np.tile(self.window[:2], 2)) / np.tile(self._extent, 2)
+        return np.where(np.tile(self.mirrored, 2), 1 - inside[:, [2, 3, 0, 1]], inside)
 
     @property
     def _extent(self) -> Array:

@@ -44,8 +44,7 @@ def arrange_mosaic(rng: np.random.Generator, frames: Sequence[Frame]) -> list[Fr
         scale = rng.uniform(*_SCALE_RANGE)
         start = centre - scale * (1 - corner)
         region = np.concatenate((np.maximum(start, 0), np.minimum(start + scale, 1)))
-        if frame.flipped:  # The window is given before the flip.
-            start[0] = 1 - start[0] - scale
+        start = np.where(frame.mirrored, 1 - start - scale, start)  # A window precedes its flips.
         extent = (frame.window[2:] - frame.window[:2]) / scale
         origin = frame.window[:2] - start * extent
         tiles.append(

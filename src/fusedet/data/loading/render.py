@@ -21,7 +21,7 @@ class Sources(NamedTuple):
 
     pixels: Tensor  # [T, H, W, 3] uint8
     sizes: Tensor  # [T, 2]: height and width without the padding
-    windows: Tensor  # [T, 4]: x0, y0, x1, y1 in pixels. x0 > x1 flips.
+    windows: Tensor  # [T, 4]: x0, y0, x1, y1 in pixels. x0 > x1 or y0 > y1 flips.
     colours: Tensor  # [T, 3, 4]: an affine map of RGB from 0 to 1
     regions: Tensor  # [T, 4]: the part of its input that it is drawn in, in fractions
     owners: Tensor  # [T - N]: the input that each further tile belongs to

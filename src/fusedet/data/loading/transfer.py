@@ -42,7 +42,9 @@ def to_device(batch: Batch, device: torch.device, rescue: bool = True) -> Batch:
             pixels = _with_decoded(pixels, batch.sources.sizes, decoded)
         hand_over.append(pixels)
     sources = Sources(pixels, *map(moved, batch.sources[1:]))
-    return Batch(sources, Targets(*map(moved, batch.targets)), batch.indices, size=batch.size)
+    angles = None if batch.angles is None else moved(batch.angles)
+    targets = Targets(*map(moved, batch.targets))
+    return Batch(sources, targets, batch.indices, size=batch.size, angles=angles)
 
 
 def _with_decoded(others: Tensor, sizes: Tensor, decoded: dict[int, Tensor]) -> Tensor:
