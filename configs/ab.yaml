@@ -16,6 +16,7 @@ rounds: null # of timing; null takes 5 to 30, as many as fit in half a minute
 cuda_graph: true # on a GPU, capture every column as a CUDA graph
 runtimes: true # on a CPU, time inference on ONNX Runtime and OpenVINO too, where installed
 seed: 0
+follow_data: false # as in train.yaml
 run_dir: null # a new or empty folder; null makes a dated one under runs/
 
 # On request:
@@ -24,3 +25,4 @@ torchvision: false # torchvision's SSD loss as a column, and its augmentation
 operators: false # each of the model's operators, with its share of the bandwidth limit
 end_to_end: false # images per second of real training, from the files on disk
 trainings: false # train on both backends from one seed
+seeds: 1 # or from this many, for the paired difference and its interval

@@ -10,4 +10,5 @@ defaults:
   - optional schedule: ./${oc.select:recipe,${data}_${model}}
   - experiment: null
 
+follow_data: false # as in train.yaml
 run_dir: null # a new or empty folder; null makes a dated one under runs/

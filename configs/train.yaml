@@ -19,4 +19,6 @@ cuda_graph: true # on a GPU, capture forward and backward as a CUDA graph
 seed: 0
 run_dir: null # a new or empty folder; null makes a dated one under runs/
 resume: null # the folder of a run to continue
+teacher: null # a detector's checkpoint or run, to learn from beside the labels
+follow_data: false # a recipe lists here what is chosen from the data; false keeps its values
 patience: null # stop after this many validations without a better mAP

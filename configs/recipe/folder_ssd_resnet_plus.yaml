@@ -1,14 +1,14 @@
 # @package _global_
 # Tuned on a few hundred images: docs/results.md says what was tried.
 data:
-  image_size: 448
+  image_size: &image_size 448
   augment:
-    mosaic: 0.8
+    mosaic: &mosaic 0.8
     balance: 0.5
     crop: 0.0
     zoom_out: 0.0
-    patch: 0.57 # 256 px, for a third of the work
-    scale: [0.8, 2.0] # A mosaic then shrinks its tiles by up to a half.
+    patch: &patch 0.57 # 256 px, for a third of the work
+    scale: &scale [0.8, 2.0] # A mosaic then shrinks its tiles by up to a half.
     max_aspect: 1.5
     plain_share: 0.15
 
@@ -22,5 +22,15 @@ optim:
   ema: 0.995
 
 trainer:
-  max_epochs: 100
+  max_epochs: &max_epochs 100
   check_val_every_n_epoch: 5
+
+# These are chosen from the data, unless they have been changed from the values here.
+follow_data:
+  image_size: *image_size
+  patch: *patch
+  mosaic: *mosaic
+  scale: *scale
+  flip: 0.5
+  hue: 0.05
+  max_epochs: *max_epochs

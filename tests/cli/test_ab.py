@@ -71,6 +71,20 @@ def test_everything_on_request(tmp_path, monkeypatch):
     assert curves[0][0].value == pytest.approx(curves[1][0].value, rel=1e-3)
 
 
+def test_paired_trainings(tmp_path, capsys):
+    report = ab(tmp_path / "ab", *TINY, *FEW_SHAPES, "trainings=true", "seeds=2", "seed=4")
+    paired, means = report["paired"], report["trainings"]
+    assert paired["seeds"] == [4, 5]
+    for path, scores in paired["scores"].items():
+        assert scores["map50"] == [
+            metrics_of(tmp_path / "ab" / f"{path}_{s}")["map50"] for s in (4, 5)
+        ]
+        assert len(set(scores["map50"])) == 2
+    gap = means["fused"]["map"] - means["reference"]["map"]
+    assert paired["difference"]["map"]["mean"] == pytest.approx(gap)
+    assert "Fused less reference over 2 seeds" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_the_compiled_column(tmp_path, device):
     report = ab(

@@ -26,7 +26,7 @@ def main(arguments: Sequence[str]) -> None:
     verdicts: list[bool] = []
 
     def command(job: Job) -> float:
-        run_dir, report = compare(job.values, _checkpoint_overrides(job))
+        run_dir, report = compare(job.values, _checkpoint_overrides(job), job.overrides)
         _print(report)
         say(f"\nWrote ab.json and ab.png to {run_dir}")
         if "trainings" in report:
@@ -133,3 +133,7 @@ def _print(report: Mapping[str, Any]) -> None:
                 for backend, row in report[key].items()
             ),
         )
+    if paired := report.get("paired"):
+        say(f"Fused less reference over {len(paired['seeds'])} seeds, with the 95% interval:")
+        for key, gap in paired["difference"].items():
+            say(f"  {TITLES[key]} {gap['mean']:+.4f} ({gap['low']:+.4f} to {gap['high']:+.4f})")

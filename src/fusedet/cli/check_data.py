@@ -13,7 +13,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _check(job: Job) -> float:
-    run_dir, data, reports = check_data(job.values)
+    run_dir, data, reports = check_data(job.values, job.overrides)
     with_boxes = any(report.sides for report in reports.values())
     rows = [["(images)", *(f"{len(records):,}" for records in data.splits.values())]]
     for name, report in reports.items():

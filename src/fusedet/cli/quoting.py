@@ -9,6 +9,7 @@ _PATH_KEYS = (
     "run_dir",
     "resume",
     "ckpt",
+    "teacher",
     "source",
     "predictions",
     "annotations",

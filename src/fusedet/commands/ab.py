@@ -1,9 +1,10 @@
 """`ab`: the fused backend against the reference, for one model on one data set."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Any, Literal
 
 import torch
@@ -15,10 +16,12 @@ from fusedet.bench.comparison.model_operators import operator_table
 from fusedet.bench.comparison.workload import BACKENDS, TrainingStep, Workload
 from fusedet.bench.measure.hardware import hardware
 from fusedet.bench.measure.memory import peak_bytes
+from fusedet.bench.measure.paired import paired_difference
 from fusedet.bench.measure.size import multiply_adds
 from fusedet.bench.measure.timing import summary, time_interleaved
 from fusedet.commands.evaluate import evaluate
 from fusedet.commands.train import train
+from fusedet.data import DetectionData
 from fusedet.data.reading.dataset import load_data
 from fusedet.detection import MultiBoxLoss
 from fusedet.errors import UserError
@@ -30,7 +33,7 @@ from fusedet.runs.folder import (
     write_json,
 )
 from fusedet.settings import Settings, checked, with_overrides
-from fusedet.training import batch_size
+from fusedet.training import batch_size, recipe
 from fusedet.training.assembly import new_model
 from fusedet.training.config import TrainConfig
 from fusedet.training.trainer import make_trainer
@@ -55,12 +58,15 @@ class AbConfig(Settings):
     end_to_end: bool
     trainings: bool
     runtimes: bool = True
+    seeds: PositiveInt = 1
 
 
-def compare(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
+def compare(
+    values: Mapping[str, Any], overrides: Mapping[str, Any], overridden: Collection[str] = ()
+) -> tuple[Path, dict[str, Any]]:
     """Compares the backends for a composed configs/ab.yaml, and returns the folder and ab.json.
 
-    `overrides` has the dotted keys that replace a checkpoint's.
+    `overrides` has the dotted keys that replace a checkpoint's. `overridden` is as for `train`.
     """
     asked = checked(AbConfig, {k: v for k, v in values.items() if k in AbConfig.model_fields})
     training = {key: value for key, value in values.items() if key not in AbConfig.model_fields}
@@ -68,9 +74,13 @@ def compare(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Pa
     if stored is not None:
         # The trainer is this command's, since the checkpoint's may be that of another machine.
         training = with_overrides(stored.config | {"trainer": values["trainer"]}, overrides)
-    config, automatic = batch_size.checked_config(training | _FOR_ONE_RUN)
+    config = batch_size.checked_config(training | _FOR_ONE_RUN)[0]
     with new_run(asked.run_dir) as make_folder, ops.backend("fused"):
-        workload, classes = _workload(asked, config, stored, automatic)
+        data = _data(asked, config, stored)
+        if task_of(config.model) == "detect":
+            training = recipe.follow_data(training, data, overridden)
+        config, automatic = batch_size.checked_config(training | _FOR_ONE_RUN)
+        workload, classes = _workload(asked, config, data, stored, automatic)
         training = with_overrides(training, {"data.batch_size": workload.config.data.batch_size})
         run_dir = make_folder()
         report: dict[str, Any] = {"setup": _setup(workload, classes)}
@@ -94,17 +104,25 @@ def compare(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> tuple[Pa
     return run_dir, report
 
 
+def _data(asked: AbConfig, config: TrainConfig, stored: Checkpoint | None) -> DetectionData:
+    if stored is not None and (asked.classes or asked.trainings or asked.end_to_end):
+        raise UserError("classes, trainings and end_to_end need a new model. Remove them, or ckpt.")
+    if asked.seeds > 1 and not asked.trainings:
+        raise UserError(f"seeds={asked.seeds} counts pairs of trainings. Add trainings=true.")
+    splits = {"train", asked.split if stored else "val"}
+    return load_data(config.data, splits, task_of(config.model), stored)
+
+
 def _workload(
-    asked: AbConfig, config: TrainConfig, stored: Checkpoint | None, automatic: bool
+    asked: AbConfig,
+    config: TrainConfig,
+    data: DetectionData,
+    stored: Checkpoint | None,
+    automatic: bool,
 ) -> tuple[Workload, int]:
     trainer = make_trainer(config.trainer)
     if trainer.world_size > 1:
         raise UserError("ab compares the backends on one device. Set trainer.devices=1.")
-    if stored is not None and (asked.classes or asked.trainings or asked.end_to_end):
-        raise UserError("classes, trainings and end_to_end need a new model. Remove them, or ckpt.")
-    data = load_data(
-        config.data, {"train", asked.split if stored else "val"}, task_of(config.model), stored
-    )
     if stored is not None:
         model, classes = restore_model(stored, config.model, config.data.image_size), stored.classes
     else:
@@ -187,23 +205,39 @@ def _extras(
             "end_to_end",
             {backend: end_to_end.measure(workload, backend, asked.rounds) for backend in BACKENDS},
         )
-    if not (asked.ckpt or asked.trainings):
-        return
-    metrics = {}
-    for backend in BACKENDS:
-        log.info("\n%s on the %s backend.", "Scoring" if asked.ckpt else "Training", backend)
-        own = {"ops": backend, "run_dir": str(run_dir / backend)}
-        if asked.ckpt:
-            scoring = {"ckpt": asked.ckpt, "split": asked.split, "trainer": training["trainer"]}
-            outcome = evaluate(
-                scoring | own,
-                {k: v for k, v in overrides.items() if k.startswith(("data.", "model."))}
-                | {"data.batch_size": workload.config.data.batch_size},
-            )
-        else:
-            outcome = train({**training, **_FOR_ONE_RUN, **own})
-        metrics[backend] = {key: outcome.metrics[key] for key in workload.task.headline}
-    yield "checkpoint" if asked.ckpt else "trainings", metrics
+    if asked.trainings:
+        yield from _paired_trainings(training, asked.seeds, workload.task.headline, run_dir)
+    if asked.ckpt:
+        scoring = {"ckpt": asked.ckpt, "split": asked.split, "trainer": training["trainer"]}
+        changes = {k: v for k, v in overrides.items() if k.startswith(("data.", "model."))}
+        changes["data.batch_size"], metrics = workload.config.data.batch_size, {}
+        for backend in BACKENDS:
+            log.info("\nScoring on the %s backend.", backend)
+            run = evaluate(scoring | {"ops": backend, "run_dir": str(run_dir / backend)}, changes)
+            metrics[backend] = {key: run.metrics[key] for key in workload.task.headline}
+        yield "checkpoint", metrics
+
+
+def _paired_trainings(
+    training: Mapping[str, Any], pairs: int, figures: Collection[str], run_dir: Path
+) -> Iterator[tuple[str, Any]]:
+    """Trains both backends from each seed, which fixes start and data, and reports each pair."""
+    scores: dict[str, dict[str, list[float]]] = {b: {key: [] for key in figures} for b in BACKENDS}
+    seeds = range(training["seed"], training["seed"] + pairs)
+    for done, seed in enumerate(seeds, start=1):
+        for backend in BACKENDS:
+            log.info("\nTraining on the %s backend, from seed %d.", backend, seed)
+            folder = run_dir / (backend if pairs == 1 else f"{backend}_{seed}")
+            own = {"ops": backend, "seed": seed, "run_dir": str(folder)}
+            metrics = train({**training, **_FOR_ONE_RUN, **own}).metrics
+            for key in figures:
+                scores[backend][key].append(metrics[key])
+        yield "trainings", {b: {key: fmean(scores[b][key]) for key in figures} for b in BACKENDS}
+        if done > 1:
+            gaps = {
+                k: paired_difference(scores["fused"][k], scores["reference"][k]) for k in figures
+            }
+            yield "paired", {"seeds": list(seeds[:done]), "scores": scores, "difference": gaps}
 
 
 def _setup(workload: Workload, classes: int) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """`check-data`: showing how a data set is understood."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from fusedet.runs.folder import (
     write_json,
 )
 from fusedet.settings import checked
+from fusedet.training import recipe
 from fusedet.training.assembly import fit_anchors
 
 _PICTURED, _PICTURE_SIDE = 16, 400
@@ -40,16 +41,22 @@ class ClassReport:
     """The share of its training boxes that an anchor fits well."""
 
 
-def check_data(values: Mapping[str, Any]) -> tuple[Path, DetectionData, dict[str, ClassReport]]:
+def check_data(
+    values: Mapping[str, Any], overridden: Collection[str] = ()
+) -> tuple[Path, DetectionData, dict[str, ClassReport]]:
     """Reads the data of a composed configs/check-data.yaml, and writes COCO JSON and pictures.
 
-    It returns the folder, the data, and a report for each class.
+    It returns the folder, the data, and a report for each class. `overridden` is as for `train`.
     """
     config = checked(DataConfig, values["data"] | {"batch_size": 1}, "data")
     with new_run(values["run_dir"]) as make_folder:
         required = ("train",) if config.kind in ("folder", "shapes") else ("train", "val")
         data = load_data(config, required, task_of(values["model"]), all_problems=True)
         reports = _counted(data)
+        if task_of(values["model"]) == "detect":
+            values = recipe.follow_data(values, data, overridden)
+            config = checked(DataConfig, values["data"] | {"batch_size": 1}, "data")
+            recipe.warn_of_clashes(config, data)
         model = build_model(values["model"], data.classes, config.image_size)
         if isinstance(model, Detector):
             boxes = sample_boxes(data.splits["train"], config.framing)

@@ -28,7 +28,7 @@ from fusedet.runs.folder import (
 )
 from fusedet.runs.resuming import ResumePoint, resumed_config, write_config
 from fusedet.settings import with_overrides
-from fusedet.training import batch_size, loop
+from fusedet.training import batch_size, loop, recipe
 from fusedet.training.assembly import make_task, new_model
 from fusedet.training.callbacks.checkpoints import Checkpoints
 from fusedet.training.callbacks.dashboard import Dashboard, hyperparameters_of
@@ -59,7 +59,8 @@ def train(
 
     Args:
         values: A composed configs/train.yaml, as plain containers.
-        overridden: The dotted keys that the user set. Of the model's, TensorBoard lists only these.
+        overridden: The dotted keys that the user set. They do not follow the data, and of the
+            model's keys TensorBoard lists only these.
         callbacks: Further ones for Lightning.
         loggers: Further ones beside TensorBoard and the config's.
         resumed: The run to continue.
@@ -69,10 +70,14 @@ def train(
     if resumed is None:
         choose_run_dir(config.run_dir)
     with RunLog() as run_log, ops.backend(config.ops), faults_explained(), ExitStack() as stack:
-        trainer = make_trainer(
-            config.trainer, cpu_precision=resumed.cpu_precision if resumed else None
-        )
+        cpu_precision = resumed.cpu_precision if resumed else None
+        trainer = make_trainer(config.trainer, cpu_precision=cpu_precision)
         data = _training_data(config, last)
+        if task_of(config.model) == "detect":
+            values = recipe.follow_data(values, data, overridden)
+            config = batch_size.checked_config(values)[0]
+            trainer.fit_loop.max_epochs = config.trainer.max_epochs
+            recipe.warn_of_clashes(config.data, data)
         model, model_config, facts = new_model(config, data, resuming=last is not None)
         if config.trainer.sync_batchnorm:
             config = _synchronized(config, trainer, model)
@@ -91,6 +96,7 @@ def train(
             "data.root": config.data.absolute_root,
             "data.batch_size": config.data.batch_size,
             "trainer.precision": trainer.precision,
+            "teacher": config.teacher and str(Path(config.teacher).expanduser().absolute()),
         }
         values = with_overrides(values, settled)
         run_dir = claim_run_dir(config.run_dir) if resumed is None else resumed.run_dir

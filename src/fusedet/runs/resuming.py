@@ -13,7 +13,7 @@ from fusedet.runs.folder import CONFIG_FILE, replaced_atomically
 from fusedet.settings import with_overrides
 
 _CHANGEABLE = (
-    "resume", "trainer", "ops", "cuda_graph", "patience", "logger",
+    "resume", "trainer", "ops", "cuda_graph", "patience", "logger", "teacher",
     "data.root", "data.batch_size", "data.workers", "data.cache_gb", "data.decode",
     "data.train", "data.val", "data.test",
 )  # fmt: skip

@@ -16,6 +16,7 @@ from fusedet.training.config import TrainConfig
 from fusedet.training.tasks.base import Task
 from fusedet.training.tasks.classification import ClassificationTask
 from fusedet.training.tasks.detection import DetectionTask
+from fusedet.training.tasks.distillation import load_teacher
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,13 @@ def new_model(
 
 def make_task(config: TrainConfig, data: DetectionData, model: torch.nn.Module) -> Task:
     """The Lightning module that trains `model` as the config says."""
-    settings = (config.data, config.optim, config.seed, config.cuda_graph)
+    teacher = None
+    if config.teacher is not None:
+        if not isinstance(model, Detector):
+            raise UserError("teacher is for detectors, but this model is a classifier. Remove it.")
+        sizes = (config.data.training_size, config.data.image_size)
+        teacher = load_teacher(config.teacher, data.classes, sizes)
+    settings = (config.data, config.optim, config.seed, config.cuda_graph, teacher)
     return TASKS[task_of(config.model)](model, data.classes, data, "val", *settings)
 
 

@@ -80,6 +80,8 @@ class TrainConfig(Settings):
     patience: PositiveInt | None
     cuda_graph: bool = True
     logger: dict[str, Any] | None = None
+    teacher: str | None = None
+    follow_data: Any = False
 
 
 class EvalConfig(Settings):

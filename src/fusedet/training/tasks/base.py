@@ -1,7 +1,7 @@
 """The Lightning module that detectors and classifiers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from fusedet.data import DetectionData
 from fusedet.data.config import DataConfig
 from fusedet.data.loading.batches import Batch
 from fusedet.data.loading.render import render
+from fusedet.data.loading.rotation import rotate_images
 from fusedet.deploy.evaluator import DetectionEvaluator, Evaluator
 from fusedet.detection import Targets
 from fusedet.training import optim
@@ -27,6 +28,7 @@ from fusedet.training.config import OptimConfig
 from fusedet.training.lightning_private import restore_counters
 from fusedet.training.run_length import run_length
 from fusedet.training.tasks.averaging import WeightAverage, frozen_copy
+from fusedet.training.tasks.distillation import Teacher
 from fusedet.training.tasks.loss_log import LossLog
 
 PICTURED_IMAGES = 8
@@ -54,6 +56,7 @@ class Task(lightning.LightningModule, ABC):
         optim_config: OptimConfig | None = None,
         seed: int = 0,
         cuda_graph: bool = False,
+        teacher: Teacher | None = None,
     ) -> None:
         super().__init__()
         self.model = model
@@ -69,6 +72,7 @@ class Task(lightning.LightningModule, ABC):
         self.seed = seed
         self.cuda_graph = cuda_graph
         """Whether to capture the step, if it runs on a GPU."""
+        self.teacher = teacher
         self.metrics: dict[str, Any] = {}
         """Of the latest validation."""
         self.validated_step: int | None = None
@@ -108,7 +112,8 @@ class Task(lightning.LightningModule, ABC):
         return self.model if self.average is None else self.average
 
     def images_of(self, batch: Batch) -> Tensor:
-        return render(batch.sources, batch.size or self.data_config.image_size)
+        images = render(batch.sources, batch.size or self.data_config.image_size)
+        return images if batch.angles is None else rotate_images(images, batch.angles)
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer.world_size > 1:
@@ -135,7 +140,11 @@ class Task(lightning.LightningModule, ABC):
 
     def on_train_start(self) -> None:
         recorder = recorder_for(self.device) if self.cuda_graph else None
-        objective = partial(self.compute_losses, self.model)
+        compute: Callable[..., dict[str, Tensor]] = self.compute_losses
+        if self.teacher is not None:
+            self.teacher.to(self.device)
+            compute = self.teacher.losses
+        objective = partial(compute, self.model)
         if self.average is not None and self.optim_config and self.optim_config.ema:
             self._averaging = WeightAverage(self.average, self.model, self.optim_config.ema)
         self.objective = CapturedObjective(

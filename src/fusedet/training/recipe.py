@@ -1,0 +1,128 @@
+"""Fitting a recipe's size, augmentation and length to the data, and warning where they clash."""
+
+import logging
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusedet.data import DetectionData, Record
+from fusedet.data.config import DataConfig
+from fusedet.data.loading.cut_objects import share_cut
+from fusedet.data.look_alikes import look_alikes
+from fusedet.errors import UserError, printable
+from fusedet.settings import checked, with_overrides
+
+log = logging.getLogger(__name__)
+
+KEYS = {
+    "image_size": "data.image_size",
+    "patch": "data.augment.patch",
+    "mosaic": "data.augment.mosaic",
+    "scale": "data.augment.scale",
+    "flip": "data.augment.flip",
+    "hue": "data.augment.hue",
+    "max_epochs": "trainer.max_epochs",
+}
+"""What `follow_data` can name."""
+
+# A recipe's values are those for this many images, whose small objects span this share of a side.
+_USUAL_IMAGES, _USUAL_SMALL_SIDE = 448, 0.025
+_SMALL_PERCENTILE = 10
+_SIZE_FACTORS, _MAX_ENLARGING, _SIZE_MULTIPLE = (0.7, 2.0), 1.25, 32
+_LEAST_ASPECT, _MAX_ASPECT = 1.5, 4.0
+_LENGTH_FACTORS = (0.12, 2.0)
+# Each is gentler to large objects than the one before.
+_GENTLER: tuple[dict[str, Any], ...] = (
+    {},
+    {"patch": 0.7, "mosaic": 0.5, "scale": [0.7, 1.5]},
+    {"patch": 1.0, "mosaic": 0.5, "scale": [0.6, 1.4]},
+    {"patch": 1.0, "mosaic": 0.2, "scale": [0.6, 1.2]},
+    {"patch": 1.0, "mosaic": 0.0, "scale": [0.6, 1.1]},
+)
+_TOLERATED_CUT, _WORRYING_CUT = 0.3, 0.5
+_HARMLESS = {"flip": 0.0, "vertical_flip": 0.0, "hue": 0.01}
+_MAX_NAMED_GROUPS = 3
+
+
+def follow_data(
+    values: Mapping[str, Any], data: DetectionData, overridden: Collection[str] = ()
+) -> dict[str, Any]:
+    """A composed config with the keys of its `follow_data` chosen for the data, and that spent.
+
+    A key stays if it is among the `overridden` dotted keys, or differs from the recipe's value.
+    """
+    if not (usual := values.get("follow_data")):
+        return dict(values)
+    if not (isinstance(usual, Mapping) and usual.keys() <= KEYS.keys()):
+        raise UserError(
+            f"follow_data={usual}: it must be false, or a recipe's values for some of "
+            f"{', '.join(KEYS)}. Choose a model that has a recipe, such as ssd_resnet_plus."
+        )
+    free = [n for n in usual if KEYS[n] not in overridden and _at(values, KEYS[n]) == usual[n]]
+    records, chosen = data.splits["train"], {}
+
+    def choose(**wanted: Any) -> dict[str, Any]:
+        chosen.update({KEYS[name]: wanted[name] for name in free if name in wanted})
+        return with_overrides(values, chosen | {"follow_data": False})
+
+    if "image_size" in free:
+        choose(image_size=_image_size(records, math.prod(_data_config(values).image_size) ** 0.5))
+    for gentler in _GENTLER:
+        config = _data_config(choose(**gentler))
+        if share_cut(records, config.framing, config.augment) <= _TOLERATED_CUT:
+            break
+    choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
+    factor = np.clip(math.sqrt(_USUAL_IMAGES / len(records)), *_LENGTH_FACTORS)
+    result = choose(max_epochs=max(1, round(factor * usual.get("max_epochs", 0))))
+    if free:
+        settings = (f"{KEYS[name]}={_at(result, KEYS[name])}".replace(" ", "") for name in free)
+        log.info("Chosen for %d images and their boxes: %s", len(records), " ".join(settings))
+    return result
+
+
+def warn_of_clashes(config: DataConfig, data: DetectionData) -> None:
+    """Warns of augmentation that cuts most objects, or that makes two classes look alike."""
+    if (cut := share_cut(data.splits["train"], config.framing, config.augment)) > _WORRYING_CUT:
+        log.warning(
+            "Warning: augmentation cuts %.0f%% of the objects, so the model learns to box their "
+            "parts. Raise data.augment.patch, or lower data.augment.mosaic, scale or crop.",
+            100 * cut,
+        )
+    for key, groups in look_alikes(data.classes).items():
+        names = printable("; ".join(", ".join(group) for group in groups[:_MAX_NAMED_GROUPS]))
+        setting, harmless = f"data.augment.{key}", _HARMLESS[key]
+        if (value := getattr(config.augment, key)) > harmless:
+            cure = f"Set {setting}={harmless}."
+            log.warning(
+                "Warning: %s=%s can confuse the classes %s. %s", setting, value, names, cure
+            )
+        elif key != "vertical_flip":  # which is off unless it is asked for
+            log.info("  More of %s could confuse the classes %s.", setting, names)
+
+
+def _image_size(records: Sequence[Record], usual_side: float) -> int | list[int]:
+    """Larger for small objects, as far as the images have the pixels, and smaller for large."""
+    shapes = np.array([(record.height, record.width) for record in records])
+    low, aspect, high = np.percentile(shapes[:, 1] / shapes[:, 0], [10, 50, 90])
+    if low < _LEAST_ASPECT and high > 1 / _LEAST_ASPECT:  # unless nearly all are long one way
+        aspect = 1
+    stretch = np.clip(aspect, 1 / _MAX_ASPECT, _MAX_ASPECT) ** np.array([-0.5, 0.5])
+    boxes = np.concatenate([record.training_objects()[0] for record in records])
+    thickness = ((boxes[:, 2:] - boxes[:, :2]) * stretch[::-1]).min(axis=1)
+    small = np.percentile(thickness, _SMALL_PERCENTILE) if len(boxes) else _USUAL_SMALL_SIDE
+    factor = np.clip(math.sqrt(_USUAL_SMALL_SIDE / small), *_SIZE_FACTORS)
+    side = min(usual_side * factor, _MAX_ENLARGING * np.median(shapes.prod(axis=1)) ** 0.5)
+    height, width = (max(2, round(s / _SIZE_MULTIPLE)) * _SIZE_MULTIPLE for s in side * stretch)
+    return height if height == width else [height, width]
+
+
+def _data_config(values: Mapping[str, Any]) -> DataConfig:
+    return checked(DataConfig, values["data"] | {"batch_size": 1}, "data")
+
+
+def _at(values: Any, key: str) -> Any:
+    for name in key.split("."):
+        values = values.get(name) if isinstance(values, Mapping) else None
+    return values

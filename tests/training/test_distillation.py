@@ -1,0 +1,58 @@
+import shutil
+
+import pytest
+import torch
+
+import fusedet
+from fusedet.errors import UserError
+from fusedet.models.weights.checkpoint import read_checkpoint
+from fusedet.training.tasks.distillation import Teacher, load_teacher
+from tests.configs import FEW_SHAPES, TINY, as_overrides
+from tests.models.test_zoo import SIZE, TARGETS, model_of
+from tests.programs import REPOSITORY
+
+TRAINED = REPOSITORY / "tests" / "checkpoints" / "format_2.ckpt"
+
+
+def test_a_student_with_other_anchors_and_another_loss_learns_from_the_teacher_alone():
+    images = torch.randn(4, 3, *SIZE)
+    model = model_of("model=ssd_resnet_plus", factor=8)
+    for predictor in model.head.predictors:  # Sure of its first class, wherever it looks.
+        predictor.bias.data[4] = 3
+    teacher, student = Teacher(model, labels=[2, 0, 1]), model_of(factor=8)
+    optimizer = torch.optim.Adam(student.head.parameters(), lr=0.03)
+    for _ in range(25):
+        optimizer.zero_grad()
+        teacher.losses(student, images, TARGETS)["teacher"].backward()
+        optimizer.step()
+    assert student.boxes_and_scores(student(images))[1].argmax(dim=2).eq(1).float().mean() > 0.95
+
+
+def test_a_copy_of_the_teacher_has_nothing_to_learn():
+    model, images = model_of("model=ssd_resnet_plus", factor=8), torch.randn(4, 3, *SIZE)
+    for predictor in model.head.predictors:
+        predictor.bias.data[4] = 3
+    losses = Teacher(model, [0, 1, 2]).losses(model, images, TARGETS)
+    assert losses.pop("teacher") < 1e-4
+    torch.testing.assert_close(losses, model.losses(images, TARGETS))
+
+
+def test_a_run_keeps_the_teacher_out_of_its_checkpoint_and_resumes_with_a_moved_one(tmp_path):
+    teacher, small = shutil.copy(TRAINED, tmp_path / "t.ckpt"), as_overrides(*TINY, *FEW_SHAPES)
+    alone = fusedet.train(run_dir=tmp_path / "alone", overrides=small)
+    taught = fusedet.train(run_dir=tmp_path / "taught", overrides=small | {"teacher": teacher})
+    first, second = (torch.load(run.best)["state_dict"] for run in (alone, taught))
+    assert first.keys() == second.keys()
+    assert not torch.equal(*(state["model.backbone.conv1.weight"] for state in (first, second)))
+    teacher.unlink()
+    with pytest.raises(UserError, match=r"teacher: .*t\.ckpt is not a file"):
+        fusedet.train(resume=taught.dir, epochs=2)
+    fusedet.train(resume=taught.dir, epochs=2, overrides={"teacher": TRAINED})
+    assert read_checkpoint(taught.best.with_name("last.ckpt")).finished_epochs == 2
+
+
+def test_classes_go_by_name():
+    classes = read_checkpoint(TRAINED).classes
+    assert load_teacher(str(TRAINED), classes[::-1], [SIZE]).labels.tolist() == [2, 1, 0]
+    with pytest.raises(UserError, match=r"teacher: .* lacks the classes \['yak'\]"):
+        load_teacher(str(TRAINED), ["yak"], [SIZE])

@@ -1,0 +1,126 @@
+"""A recipe's settings follow the data."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import fusedet
+from fusedet.data import DetectionData, Record
+from fusedet.data.loading.cut_objects import share_cut
+from fusedet.data.look_alikes import look_alikes
+from fusedet.detection import GroundTruth
+from fusedet.errors import UserError
+from fusedet.settings import checked, with_overrides
+from fusedet.training.config import TrainConfig
+from fusedet.training.recipe import follow_data, warn_of_clashes
+from tests.configs import compose
+from tests.data.files import image, voc_xml, write
+
+
+@pytest.fixture(scope="module")
+def recipe():
+    return compose("model=ssd_resnet_plus", "data=folder", "data.root=.")
+
+
+def generated(box, images=448, size=(1000, 1000), classes=("a",)):
+    """Images of (height, width), each with one box of (width, height) at a random place."""
+    corners = np.random.default_rng(0).uniform(0, np.subtract(size[::-1], box), (images, 1, 2))
+    others = (np.zeros(1, int), np.ones(1), np.zeros(1, bool), np.zeros(1, bool))
+    truths = (GroundTruth(np.hstack((corner, corner + box)), *others) for corner in corners)
+    return DetectionData("", list(classes), {"train": [Record(Path(), *size, t) for t in truths]})
+
+
+def chosen(values, data, overridden=()):
+    return checked(TrainConfig, follow_data(values, data, overridden))
+
+
+def cut(config, data):
+    return share_cut(data.splits["train"], config.data.framing, config.data.augment)
+
+
+@pytest.mark.parametrize("box", [(700, 700), (800, 12)], ids=["huge", "long"])
+def test_large_objects_are_shown_whole_and_a_setting_that_cuts_them_gets_a_warning(
+    recipe, caplog, box
+):
+    data, fixed = generated(box), checked(TrainConfig, recipe)
+    fitted = chosen(recipe, data)
+    assert cut(fitted, data) <= 0.3 < 0.8 < cut(fixed, data)
+    assert fitted.data.augment.patch == 1
+    warn_of_clashes(fitted.data, data)
+    assert "Warning" not in caplog.text
+    warn_of_clashes(fixed.data, data)
+    assert "of the objects, so the model learns to box their parts" in caplog.text
+
+
+def test_the_size_follows_the_objects_as_far_as_the_images_have_pixels(recipe):
+    def size(*arguments, **settings):
+        return chosen(recipe, generated(*arguments, **settings)).data.image_size
+
+    assert size((25, 25)) == (448, 448)
+    assert size((5, 5)) == (896, 896)
+    assert size((500, 500)) == (320, 320)
+    assert size((2, 2), size=(256, 256)) == (320, 320)
+    assert size((25, 25), size=(500, 2000)) == (224, 896)
+
+
+def test_small_objects_keep_the_recipes_patches(recipe):
+    assert chosen(recipe, generated((25, 25))).data == checked(TrainConfig, recipe).data
+
+
+def test_more_images_get_fewer_epochs(recipe):
+    usual = recipe["trainer"]["max_epochs"]
+    lengths = [chosen(recipe, generated((25, 25), n)).trainer.max_epochs for n in (9, 448, 1792)]
+    assert lengths == [2 * usual, usual, usual // 2]
+
+
+def test_what_the_user_set_stays(recipe):
+    data, changed = generated((700, 700), 50), with_overrides(recipe, {"data.image_size": 640})
+    config = chosen(changed, data, ["trainer.max_epochs"])
+    assert config.data.image_size == (640, 640)
+    assert config.trainer.max_epochs == recipe["trainer"]["max_epochs"]
+    assert config.data.augment.patch == 1
+    assert follow_data(off := recipe | {"follow_data": False}, data) == off
+    with pytest.raises(UserError, match="follow_data=True: it must be false, or a recipe's"):
+        follow_data(recipe | {"follow_data": True}, data)
+
+
+@pytest.mark.parametrize(
+    ("classes", "expected"),
+    [
+        ("turn_l turn_r stop", {"flip": [["turn_l", "turn_r"]]}),
+        ("LeftHand RightHand", {"flip": [["LeftHand", "RightHand"]]}),
+        ("左转 右转 直行", {"flip": [["左转", "右转"]]}),
+        ("thumb-UP thumb-down", {"vertical_flip": [["thumb-UP", "thumb-down"]]}),
+        ("red_light green_light light", {"hue": [["red_light", "green_light"]]}),
+        ("left_lane right_turn black-pawn white-pawn", {}),
+        ("A L R", {}),
+    ],
+)
+def test_look_alikes(classes, expected):
+    assert look_alikes(classes.split()) == expected
+
+
+def test_look_alikes_turn_their_augmentation_off_or_get_a_warning(recipe, caplog):
+    data = generated((25, 25), classes=("left", "right", "red", "green"))
+    config = chosen(recipe, data, ["data.augment.flip"])
+    assert (config.data.augment.flip, config.data.augment.hue) == (0.5, 0.01)
+    warn_of_clashes(config.data, data)
+    (warning,) = (r.getMessage() for r in caplog.records if r.levelname == "WARNING")
+    assert "flip=0.5 can confuse the classes left, right. Set data.augment.flip=0.0" in warning
+    assert chosen(recipe, data).data.augment.flip == 0
+
+
+def test_a_run_prints_and_stores_its_choice(tmp_path):
+    for index in range(5):
+        path = image(tmp_path / "data" / f"{index}.png", (64, 64), (index, 0, 0))
+        write(path.with_suffix(".xml"), voc_xml([("a", (4, 4, 60, 60))], (64, 64)))
+    small = {"model.pretrained": False, "model.backbone.stem_width": 8, "trainer.max_steps": 1}
+    small["model.backbone.stages"] = [{"width": 8, "depth": 1, "stride": 2}]
+    small["data.augment.rotate"] = 10
+    run = fusedet.train("ssd_resnet_plus", tmp_path / "data", None, tmp_path / "r", overrides=small)
+    stored = yaml.safe_load((run.dir / "config.yaml").read_text())
+    assert (stored["data"]["image_size"], stored["data"]["augment"]["patch"]) == (64, 1)
+    assert stored["follow_data"] is False
+    assert "data.image_size=64 data.augment.patch=1.0" in (run.dir / "log.txt").read_text()
