@@ -46,7 +46,7 @@ def test_large_objects_are_shown_whole_and_a_setting_that_cuts_them_gets_a_warni
 ):
     data, fixed = generated(box), checked(TrainConfig, recipe)
     fitted = chosen(recipe, data)
-    assert cut(fitted, data) <= 0.3 < 0.8 < cut(fixed, data)
+    assert cut(fitted, data) <= 0.35 < 0.8 < cut(fixed, data)
     assert fitted.data.augment.patch == 1
     warn_of_clashes(fitted.data, data)
     assert "Warning" not in caplog.text

@@ -8,7 +8,7 @@ from fusedet.models.blocks import Block
 from fusedet.models.build import build_classifier, build_detector
 from fusedet.models.classifier import Classifier, ClassifierHead, SPPClassifierHead
 from fusedet.models.detector import Detector
-from fusedet.models.heads import ConvHead, Head, HeadShape, SeparableHead, SPPHead
+from fusedet.models.heads import ConvHead, Head, HeadShape, SeparableHead, SharedHead, SPPHead
 from fusedet.models.necks import ExtraLayers, FeaturePyramid, Neck
 from fusedet.models.path_aggregation import PathAggregation
 from fusedet.models.weights.pretrained import load_pretrained
@@ -35,6 +35,7 @@ __all__ = [
     "SPPClassifierHead",
     "SPPHead",
     "SeparableHead",
+    "SharedHead",
     "TimmBackbone",
     "WeightsRecord",
     "build_classifier",

@@ -1,7 +1,7 @@
 """Heads predict every anchor's offsets and logits from the levels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from fusedet.detection.head_maps import BOX_OFFSETS
 from fusedet.detection.structures import FeatureMap
 from fusedet.errors import SettingError
-from fusedet.models.blocks import OddSize, conv_norm, start_small
+from fusedet.models.blocks import OddSize, conv_norm, convolution, start_small
 from fusedet.nn import BatchNormAct2d, ConvAct2d, DepthwiseConv2d, SpatialPyramidPool
+from fusedet.nn.chained import chained
 from fusedet.ops._replay import replayed_when
 from fusedet.ops.conv2d import aligned_channels
 
@@ -119,6 +120,39 @@ class ConvHead(_TowerHead):
             nn.Sequential(*(conv_norm(width, width, 3) for _ in range(depth))) for width in widths
         )
         self.add_predictors(shape, kernel_size=3)
+
+
+class SharedHead(Head):
+    """One tower and one predictor for all levels, so what is learned at one size serves the others.
+
+    Each level has norms of its own, since their statistics differ. Only levels with the same
+    numbers of channels and anchors can share.
+    """
+
+    @validate_call
+    def __init__(self, shape: InstanceOf[HeadShape], depth: NonNegativeInt = 2) -> None:
+        super().__init__()
+        widths = [level.channels for level in shape.levels]
+        kinds = list(zip(widths, shape.anchors_per_cell, strict=True))
+        distinct = list(dict.fromkeys(kinds))
+        self.owners = [distinct.index(kind) for kind in kinds]
+        self.towers = nn.ModuleList(
+            nn.ModuleList(convolution(width, width, 3) for _ in range(depth))
+            for width, _ in distinct
+        )
+        self.norms = nn.ModuleList(
+            nn.ModuleList(BatchNormAct2d(width) for _ in range(depth)) for width in widths
+        )
+        levels = [shape.levels[kinds.index(kind)] for kind in distinct]
+        anchors = [count for _, count in distinct]
+        self.add_predictors(replace(shape, levels=levels, anchors_per_cell=anchors), kernel_size=3)
+
+    def forward(self, levels: Sequence[Tensor], deepest: Tensor) -> list[Tensor]:
+        maps = []
+        for x, norms, owner in zip(levels, self.norms, self.owners, strict=True):
+            layers = list(zip(self.towers[owner].children(), norms.children(), strict=True))
+            maps.append(self.predictors[owner](chained(x, layers) if layers else x))
+        return maps
 
 
 class SeparableHead(_TowerHead):

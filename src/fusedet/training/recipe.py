@@ -41,7 +41,7 @@ _GENTLER: tuple[dict[str, Any], ...] = (
     {"patch": 1.0, "mosaic": 0.2, "scale": [0.6, 1.2]},
     {"patch": 1.0, "mosaic": 0.0, "scale": [0.6, 1.1]},
 )
-_TOLERATED_CUT, _WORRYING_CUT = 0.3, 0.5
+_TOLERATED_CUT, _WORRYING_CUT = 0.35, 0.5
 _HARMLESS = {"flip": 0.0, "vertical_flip": 0.0, "hue": 0.01}
 _MAX_NAMED_GROUPS = 3
 

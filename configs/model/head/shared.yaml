@@ -1,0 +1,2 @@
+_target_: fusedet.models.SharedHead
+depth: 2 # convolutions before the predictor
