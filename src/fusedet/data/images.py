@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pi_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
@@ -15,10 +17,12 @@ from fusedet.errors import UserError
 
 # Pillow's own limit is below a 200-megapixel phone's photos.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
+pi_heif.register_heif_opener()
 
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000")
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
+_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
-_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError)
+_DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)
 # Twice the network's size leaves detail for crops. Images slightly above that are left alone.
 _KEPT_DETAIL, _SHRINK_ABOVE = 2, 2.5
 # Pillow can skip the fine detail of a larger photo, which a GPU would have to hold in full.
@@ -57,9 +61,26 @@ def inspect_image(path: Path) -> ImageInfo:
     """Read an image's size and orientation, and check that the whole file decodes."""
     with _opened(path) as image:
         info = _info(image)
-        image.draft(None, (1, 1))
-        image.load()
+        _loaded(image, path, (1, 1))
         return info
+
+
+def lacks_end_marker(path: Path) -> bool:
+    """Whether a file is a JPEG that decodes only once its end marker is added."""
+    try:
+        with _opened(path) as file:
+            return _loaded(file, path, (1, 1)) is not file
+    except UserError:
+        return False
+
+
+def is_single_channel(path: Path) -> bool:
+    """Whether a file stores one value for each pixel, as a mask does."""
+    try:
+        with _opened(path) as image:
+            return image.format != "JPEG" and len(image.getbands()) == 1
+    except UserError:
+        return False
 
 
 def decode_image(path: Path, network_size: Size | None = None) -> NDArray[Any]:
@@ -72,9 +93,9 @@ def read_image(path: Path, network_size: Size | None = None) -> DecodedImage:
     with _opened(path) as file:
         info = _info(file)
         size = kept_size((info.height, info.width), network_size)[::-1]
-        file.draft(None, size[::-1] if info.sideways else size)
-        ImageOps.exif_transpose(file, in_place=True)
-        return DecodedImage(_resized(file, size), (info.height, info.width))
+        image = _loaded(file, path, size[::-1] if info.sideways else size)
+        ImageOps.exif_transpose(image, in_place=True)
+        return DecodedImage(_resized(image, size), (info.height, info.width))
 
 
 def from_pillow(image: Image.Image, network_size: Size | None = None) -> DecodedImage:
@@ -90,8 +111,8 @@ def from_pillow(image: Image.Image, network_size: Size | None = None) -> Decoded
 def read_plain_jpeg(path: Path, network_size: Size) -> Jpeg | None:
     """Read a JPEG undecoded, for decoding on the device.
 
-    Returns None unless it is an RGB or grey JPEG of moderate size without EXIF rotation, which
-    every decoder turns into the same upright pixels.
+    Returns None unless it is a whole RGB or grey JPEG of moderate size without EXIF rotation,
+    which every decoder turns into the same upright pixels.
     """
     with _opened(path) as file:
         if file.format != "JPEG" or file.mode not in ("RGB", "L"):
@@ -99,7 +120,10 @@ def read_plain_jpeg(path: Path, network_size: Size) -> Jpeg | None:
         height, width, orientation = _info(file)
         if orientation != 1 or height * width > _MAX_PLAIN_JPEG_PIXELS:
             return None
-        return Jpeg(path, path.read_bytes(), kept_size((height, width), network_size))
+        data = path.read_bytes()
+        if data.rfind(_END_OF_IMAGE) < data.rfind(_START_OF_SCAN):
+            return None
+        return Jpeg(path, data, kept_size((height, width), network_size))
 
 
 def kept_size(size: Size, network_size: Size | None) -> Size:
@@ -122,6 +146,26 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         raise limits.too_many_pixels(path) from error
     except _DECODING_ERRORS as error:
         raise _undecodable(path, error) from error
+
+
+def _loaded(file: ImageFile.ImageFile, path: Path, least: tuple[int, int]) -> Image.Image:
+    """Decode a file, at no less than the (width, height) `least`."""
+    file.draft(None, least)
+    try:
+        file.load()
+    except OSError:
+        if file.format not in ("JPEG", "MPO"):
+            raise
+        # If only the end marker is missing, nothing that is put before it changes a pixel.
+        data = path.read_bytes()
+        ended, padded = (
+            Image.open(BytesIO(data + filler + _END_OF_IMAGE))
+            for filler in (b"", bytes(range(255)))
+        )
+        if ended.tobytes() != padded.tobytes():
+            raise
+        return ended
+    return file
 
 
 def _info(image: Image.Image) -> ImageInfo:

@@ -13,7 +13,7 @@ from fusedet.errors import UserError
 
 IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm",
-    ".jp2",
+    ".jp2", ".heic", ".heif", ".avif",
 )  # fmt: skip
 
 DRAWN_FOLDER = "drawn"
