@@ -1,7 +1,7 @@
 # Your own labelled images. The other data sets start from this file.
 kind: folder
 root: null
-format: auto # auto, coco, voc, yolo, cvat or label_studio
+format: auto # auto, coco, voc, yolo, cvat, label_studio, labelme or csv
 # Where the splits are guessed wrongly: each one's folder of images, and its label file or folder.
 train: { images: null, labels: null }
 val: { images: null, labels: null }

@@ -33,7 +33,7 @@ def test_it_shows_what_was_understood_and_converts_it(tmp_path, capsys):
 
 
 def test_every_problem_is_listed_with_its_line_and_the_status_is_zero(tmp_path, capsys):
-    boxes = [*[CAT] * 9, *[("cat", (7, 7, 7, 20))] * 8]
+    boxes = [("cat", (x, 7, x + 20 * (x < 9), 20)) for x in range(17)]  # The last 8 have no width.
     write(image(tmp_path / "data" / "a.jpg").with_suffix(".xml"), voc_xml(boxes))
     check(tmp_path / "data")
     shown = capsys.readouterr().out

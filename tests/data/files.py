@@ -65,3 +65,69 @@ def understood(data):
         }
         for split, records in data.splits.items()
     }
+
+
+def labelme_json(objects, **more):
+    shapes = [
+        {"label": name, "points": [box[:2], box[2:]], "shape_type": "rectangle"}
+        for name, box in objects
+    ]
+    return json.dumps({"shapes": shapes} | more)
+
+
+def csv_text(images):
+    rows = [
+        ",".join(map(str, [file_name, 100, 50, name, *box]))
+        for file_name, objects in images.items()
+        for name, box in objects
+    ]
+    return "\n".join(["filename,width,height,class,xmin,ymin,xmax,ymax", *rows]) + "\n"
+
+
+def cvat_xml(images):
+    box = '<box label="{}" xtl="{}" ytl="{}" xbr="{}" ybr="{}"/>'
+    elements = [
+        f'<image name="{file_name}">{"".join(box.format(n, *b) for n, b in objects)}</image>'
+        for file_name, objects in images.items()
+    ]
+    return f"<annotations>{''.join(elements)}</annotations>"
+
+
+def label_studio_result(name, box, **more):
+    x0, y0, x1, y1 = box
+    value = {"x": x0, "y": 2 * y0, "width": x1 - x0, "height": 2 * (y1 - y0)}
+    labels = {"rectanglelabels": [name] if name else []}
+    return {"type": "rectanglelabels", "value": value | labels} | more
+
+
+def label_studio_json(*tasks):
+    """Each task is its fields and its results."""
+    return json.dumps([{"data": d, "annotations": [{"result": results}]} for d, results in tasks])
+
+
+FORMATS = ["coco", "voc", "yolo", "cvat", "label_studio", "labelme", "csv"]
+
+
+def write_labels(folder, format, images):
+    """Label `images`, which maps file names to objects, in any format. It writes no image."""
+    if format == "yolo":
+        write(folder / "classes.txt", "\n".join(NAMES))
+    single = {
+        "voc": (voc_xml, "xml"),
+        "yolo": (yolo_text, "txt"),
+        "labelme": (labelme_json, "json"),
+    }
+    if format in single:
+        text_of, suffix = single[format]
+        for name, objects in images.items():
+            write(folder / f"{name.rpartition('.')[0]}.{suffix}", text_of(objects))
+    elif format == "label_studio":
+        tasks = [({"image": n}, [label_studio_result(*o) for o in images[n]]) for n in images]
+        write(folder / "project.json", label_studio_json(*tasks))
+    elif format == "coco":
+        document = json.loads(coco_json(images, {"cat": 1, "dog": 2, "": None}))
+        del document["categories"][-1]
+        write(folder / "labels.json", json.dumps(document))
+    else:
+        text_of, name = (csv_text, "labels.csv") if format == "csv" else (cvat_xml, "labels.xml")
+        write(folder / name, text_of(images))

@@ -42,8 +42,15 @@ def test_ordinary_spellings_give_the_same_box(root, name, text):
     assert understood(read_folder(root)) == {"train": {"a": [CAT]}}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_empty_label_file_is_background_without_a_warning(root, caplog, encoding):
+    write(root / "a.txt", yolo_text([CAT]))
+    write(image(root / "b.jpg").with_suffix(".txt"), "".encode(encoding))
+    assert (understood(read_folder(root)), caplog.text) == ({"train": {"a": [CAT], "b": []}}, "")
+
+
 def test_yaml_with_tabs_and_a_no_break_space(root):
-    write(root / "data.yaml", "names:\t\r\n\t0:\tbig\u00a0cat\r\n")
+    write(root / "data.yaml", "nc:\u00a01\nnames:\t\r\n\t0:\tbig\u00a0cat\r\n")
     write(root / "a.txt", yolo_text([CAT]))
     assert read_folder(root).classes == ["big cat"]
 
@@ -70,6 +77,7 @@ def test_class_names_stay_as_written(root, encoding):
         ("a.txt", "0 .5 .5 .1", "line 1: expected `class x y width height`"),
         ("a.txt", "cat .5 .5 .1 .1", "line 1: expected a number, found 'cat'"),
         ("a.txt", "0 nan .5 .1 .1", "line 1: expected a number, found 'nan'"),
+        ("a.txt", "0 .93 .2 .3 .2 .4", "line 1: .* the number after the class is a confidence"),
         ("a.txt", "", "hold no boxes"),
         ("a.xml", voc_xml([CAT])[:-5], r"a\.xml: not valid XML .*line 4"),
         (
@@ -77,7 +85,7 @@ def test_class_names_stay_as_written(root, encoding):
             voc_xml([("cat", (1, 2, "", 4))]),
             r"a\.xml, line 3, object 1, <xmax>: expected a number",
         ),
-        ("a.xml", voc_xml([("", CAT[1])]), "object 1, <name>: expected a class"),
+        ("a.xml", voc_xml([("", CAT[1])]), "object 1: the box has no class"),
         ("train.json", COCO.replace('cat"', 'cat\\u0000"'), r"categories\[0\]: expected a class"),
         ("a.xml", '<!DOCTYPE a [<!ENTITY e "x">]>' + voc_xml([CAT]), "declares XML entities"),
         ("a.xml", voc_xml([("cat", (40, 30, 20, 10))]), "corners and sizes mixed up"),
@@ -113,6 +121,45 @@ def test_an_unreadable_label_file_is_named(root, name, text, message):
 def test_xml_is_read_in_the_encoding_that_it_declares(root, encoding, name):
     text = f'<?xml version="1.0" encoding="{encoding}"?>' + voc_xml([(name, CAT[1])])
     write(root / "a.xml", text.encode(encoding))
+    assert read_folder(root).classes == [name]
+
+
+@pytest.mark.parametrize("format", ["yolo", "voc", "csv"])
+@pytest.mark.parametrize(
+    ("encoding", "name"),
+    [
+        ("gbk", "狗"),
+        ("gbk", "M8螺母"),
+        ("cp1251", "кот"),
+        ("cp932", "ねこ"),
+        ("cp932", "ネコ"),
+        ("cp932", "ビール"),
+    ],
+)
+def test_a_class_in_an_undeclared_code_page_is_refused_not_garbled(root, format, encoding, name):
+    file, text = {
+        "yolo": ("data.yaml", f"names: [{name}]"),
+        "voc": ("a.xml", voc_xml([(name, CAT[1])])),
+        "csv": ("boxes.csv", f"a.jpg,10,5,30,25,{name}"),
+    }[format]
+    write(root / file, text.encode(encoding))
+    write(root / "a.txt", yolo_text([CAT]))
+    with pytest.raises(UserError, match=f"{file}.* unknown encoding. Save the file as UTF-8"):
+        read_folder(root, format)
+
+
+@pytest.mark.parametrize(
+    ("start", "encoding", "name"),
+    [
+        ("<!-- 我的照片 -->", "gbk", "cat"),
+        ("", "cp1252", "Größe 5µm, maçã, ääni"),
+        ('<?xml version="1.0" encoding="UTF-8"?>', "cp1252", "Käfer"),
+        ('<?xml version="1.0" encoding="ISO-8859-1"?>', "utf-8", "Käfer"),
+        ("", "utf-8", "ÄÖÜ"),
+    ],
+)
+def test_a_class_that_can_be_read_is(root, start, encoding, name):
+    write(root / "a.xml", (start + voc_xml([(name, CAT[1])])).encode(encoding))
     assert read_folder(root).classes == [name]
 
 

@@ -225,7 +225,7 @@ def test_cvats_other_shapes(tmp_path, shape):
     write(tmp_path / "all.xml", f'<annotations><image name="a.jpg">{shapes}</image></annotations>')
     data = read_folder(tmp_path)
     assert understood(data)["train"] == {"a": [("cat", (10, 5, 30, 35))]}
-    assert data.notes == ["1 shapes are points, lines or the like, so they are left out."]
+    assert data.notes == ["1 shapes of the type 'points' give no box, so they are left out."]
 
 
 def test_label_studios_other_shapes(tmp_path):
@@ -241,7 +241,7 @@ def test_label_studios_other_shapes(tmp_path):
     write(tmp_path / "tasks.json", json.dumps([task]))
     data = read_folder(tmp_path)
     assert understood(data)["train"] == {"a": [CAT, DOG]}
-    assert "1 results of the type 'brushlabels'" in data.notes[0]
+    assert "1 shapes of the type 'brushlabels'" in data.notes[0]
 
 
 def test_roboflows_parent_category_is_no_class(tmp_path):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from fusedet.detection import GroundTruth
 
 SPLITS = ("train", "val", "test")
+EARLY_DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,7 @@ class DetectionData:
         notes: Messages about what was decided for the user.
         problems: Messages about what was skipped or repaired, each with its location.
         tally: The number of problems of each kind.
+        early: Whether it was read by the rules of fusedet 0.2.
     """
 
     format: str
@@ -58,8 +60,13 @@ class DetectionData:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     tally: Counter[str] = field(default_factory=Counter)
+    early: bool = False
 
     def digest(self) -> str:
-        """Hash the images' file names, to identify the data set in any folder or split."""
+        """Hash the images' file names, to identify the data set in any folder or split.
+
+        Its length tells by which rules the data was read.
+        """
         names = sorted(record.path.name for split in self.splits.values() for record in split)
-        return hashlib.sha256(repr(names).encode(errors="replace")).hexdigest()[:16]
+        whole = hashlib.sha256(repr(names).encode(errors="replace")).hexdigest()
+        return whole[: EARLY_DIGEST_LENGTH if self.early else 20]

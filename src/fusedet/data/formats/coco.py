@@ -17,33 +17,52 @@ from fusedet.data.formats.raw import (
     flag,
     labelled_size,
     number,
+    turned,
 )
 from fusedet.data.formats.text_files import load_json, read_text
-from fusedet.data.reading.files import FileIndex, split_named
+from fusedet.data.reading.files import FileIndex
+from fusedet.data.reading.split_names import split_named
 from fusedet.errors import UserError
 
 Id = int | str
 _TELLING_NAME = re.compile(r"coco|instances|annotations", re.IGNORECASE)
+# COCO's download and CVAT's exports have more files about the same images. Some have boxes, and
+# the first of those kinds serves where there are no instances.
+_OTHER_KINDS = ("panoptic", "keypoints", "densepose", "stuff_")
+_WITHOUT_BOXES = ("captions_", "image_info_")
+_CAPTION_OR_TAG = {"id", "image_id", "caption", "category_id"}
 
 
 def read(files: FileIndex) -> RawData | None:
     found = [path for path in files.with_suffix(".json") if _looks_like_labels(path)]
-    # COCO's own folder also has files of captions and keypoints for the same images.
-    found = [path for path in found if not path.name.startswith(("captions_", "person_keypoints_"))]
-    splits = {path: split_named(path.stem) or files.split_of(path) for path in found}
-    if files.is_one_split:
-        splits = dict.fromkeys(found)
+    found = [path for path in found if not path.name.startswith(_WITHOUT_BOXES)]
+    kinds = {
+        path: next((kind for kind in _OTHER_KINDS if kind in path.name.lower()), "instances")
+        for path in found
+    }
+    for kind in ("instances", *_OTHER_KINDS):
+        if data := _read_files(files, [path for path in found if kinds[path] == kind]):
+            if others := [path for path in found if kinds[path] != kind]:
+                data.notes.append(
+                    f"{len(others)} files of other annotations, such as {others[0]}, are left out."
+                )
+            return data
+    return None
+
+
+def _read_files(files: FileIndex, paths: list[Path]) -> RawData | None:
     data = RawData("COCO")
     parents: set[str] = set()
     has_train = False
-    for path, split in sorted(splits.items(), key=lambda entry: entry[1] is None):
+    for path, split in sorted(files.splits_of(paths).items(), key=lambda entry: entry[1] is None):
         if split is None and has_train:
             data.notes.append(f"{path} names no split, so it is left out.")
             continue
         document = load_json(path)
         if not (isinstance(document, dict) and {"images", "annotations"} & document.keys()):
             continue
-        if split == "test" and not document.get("annotations"):
+        keys = _annotation_keys(document)
+        if keys <= _CAPTION_OR_TAG if keys else split == "test":
             data.notes.append(f"{path} has no labels, so it is left out.")
             continue
         find_image = partial(files.find_image, label=path, split=split)
@@ -73,54 +92,75 @@ def add_document(
 ) -> None:
     """Adds one file's classes, images and boxes to `data`."""
     names: dict[Id, str] = {}
+    stuff: set[Id] = set()
+    panoptic = "segments_info" in _annotation_keys(document)
     for place, category in entries(path, document, "categories", ("id", "name")):
         where = f"{path}, {place}"
-        names[_new_id(category, names, where)] = class_name(category["name"], where)
+        if panoptic and category.get("isthing") == 0:
+            stuff.add(as_id(category["id"]))
+        else:
+            names[_new_id(category, names, where)] = class_name(category["name"], where)
     ids = {name: key for key, name in names.items() if isinstance(key, int)}
     data.category_ids[split or "all"] = ids
     in_order = sorted(names.values(), key=lambda name: ids.get(name, 0))
     data.classes = list(dict.fromkeys(data.classes + in_order))
 
-    boxes: dict[Id, list[RawBox]] = {}
+    listed: dict[Id, Mapping[str, Any]] = {}
+    images: dict[Id, RawImage | None] = {}
     for place, entry in entries(path, document, "images", ("id", "file_name")):
-        image_id = _new_id(entry, boxes, f"{path}, {place}")
-        boxes[image_id] = []
-        written = str(entry["file_name"])
-        image = find_image(written)
-        if image is None:
-            data.missing_images.append(f"{path}, {place}: no image {written}")
+        if listed.get(as_id(entry["id"])) == entry:
             continue
-        size = labelled_size(entry.get("height"), entry.get("width"), f"{path}, {place}")
-        data.images.append(
-            RawImage(
-                image,
-                path,
-                split,
-                boxes[image_id],
-                size,
-                image_id=image_id,
-                form="corner and size",
-                written=written,
+        image_id, written = _new_id(entry, listed, f"{path}, {place}"), str(entry["file_name"])
+        listed[image_id], images[image_id] = entry, None
+        if found := find_image(written):
+            size = labelled_size(entry.get("height"), entry.get("width"), f"{path}, {place}")
+            images[image_id] = RawImage(
+                found, path, split, [], size, False, image_id, "corner and size", written
             )
-        )
+        else:
+            data.missing_images.append(f"{path}, {place}: no image {written}")
+    data.images += filter(None, images.values())
 
-    for place, entry in entries(path, document, "annotations", ("image_id", "category_id")):
-        where = f"{path}, {place}"
-        image_id, category_id = as_id(entry["image_id"]), as_id(entry["category_id"])
-        if category_id not in names:
-            raise UserError(
-                f"{where}: category_id {category_id} is not among the file's categories. "
-                "Add the category or correct the id."
-            )
-        if image_id not in boxes:
-            boxes[image_id] = []
-            data.missing_images.append(f"{where}: no image has the id {image_id}")
+    for place, entry in entries(path, document, "annotations", ("image_id",)):
+        if (image_id := as_id(entry["image_id"])) not in images:
+            images[image_id] = None
+            data.missing_images.append(f"{path}, {place}: no image has the id {image_id}")
+        if (image := images[image_id]) is None:
+            continue
+        if "segments_info" not in entry:
+            _add_object(image, place, entry, names)
+            continue
+        for within, segment in entries(path, entry, "segments_info", ("category_id",)):
+            if as_id(segment["category_id"]) not in stuff:
+                _add_object(image, f"{place}, {within}", segment, names)
+
+
+def _add_object(
+    image: RawImage, place: str, entry: Mapping[str, Any], names: Mapping[Id, str]
+) -> None:
+    where = f"{image.label_file}, {place}"
+    if entry.get("category_id") is None:
+        image.unnamed.append(place)
+    elif (category_id := as_id(entry["category_id"])) not in names:
+        raise UserError(
+            f"{where}: category_id {category_id} is not among the file's categories. "
+            "Add the category or correct the id."
+        )
+    elif corners := _corners(entry, where):
         area = number(entry.get("area") or 0, f"{where}, area") or None
         crowd = flag(entry.get("iscrowd"), f"{where}, iscrowd")
         difficult = "difficult" in entry and flag(entry["difficult"], f"{where}, difficult")
-        boxes[image_id].append(
-            RawBox(place, names[category_id], _corners(entry, where), area, crowd, difficult)
-        )
+        image.boxes.append(RawBox(place, names[category_id], corners, area, crowd, difficult))
+    else:
+        image.other_shapes.append("keypoints" if entry.get("keypoints") else "mask")
+
+
+def _annotation_keys(document: object) -> set[str]:
+    """The keys of the first annotations, which tell a file's kind."""
+    match document:
+        case {"annotations": list(annotations)}:
+            return {key for entry in annotations[:100] if isinstance(entry, dict) for key in entry}
+    return set()
 
 
 def entries(
@@ -137,14 +177,19 @@ def entries(
         yield f"{section}[{index}]", item
 
 
-def _corners(annotation: Mapping[str, Any], place: str) -> Corners:
+def _corners(annotation: Mapping[str, Any], place: str) -> Corners | None:
     bbox, outline = annotation.get("bbox"), annotation.get("segmentation")
     # Some tools for segmentation leave the box empty.
     if not bbox and outline and isinstance(outline, list):
         parts = [part if isinstance(part, list) else [part] for part in outline]
         where = f"{place}, segmentation"
         return box_around([number(value, where) for part in parts for value in part], where)
-    return bbox_corners(bbox, place)
+    if not bbox and (outline or annotation.get("keypoints")):
+        return None
+    # CVAT gives a turned box as it was before the turn. An outline's box is the final one.
+    attributes = annotation.get("attributes")
+    rotation = attributes.get("rotation") if isinstance(attributes, dict) and not outline else 0
+    return turned(bbox_corners(bbox, place), number(rotation or 0, f"{place}, rotation"))
 
 
 def bbox_corners(bbox: object, place: str) -> Corners:

@@ -3,6 +3,7 @@
 import cmath
 import itertools
 import math
+import re
 import reprlib
 import unicodedata
 from collections.abc import Mapping, Sequence, Set
@@ -10,9 +11,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from fusedet.data.formats.text_files import UNDECODED
+from fusedet.data.limits import check_box_count
 from fusedet.errors import UserError
 
 Corners = tuple[float, float, float, float]
+
+_THOUSANDS_OR_DECIMAL = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
 
 
 @dataclass(slots=True)
@@ -45,6 +50,19 @@ class RawImage:
     """The box format that the label file was read as: xyxy, xywh or cxcywh."""
     written: str = ""
     """The image's path as its label file gives it."""
+    unnamed: list[str] = field(default_factory=list)
+    """The place of each box that has no class."""
+    other_shapes: list[str] = field(default_factory=list)
+    """The type of each shape that gives no box, such as "points"."""
+
+    def add_box(self, place: str, name: object, corners: Corners, difficult: bool = False) -> None:
+        """Add a box, or remember its place if it was drawn without a class."""
+        check_box_count(self.label_file, self.path.name, len(self.boxes) + 1)
+        if name is None or not str(name).strip():
+            self.unnamed.append(place)
+        else:
+            checked = class_name(name, f"{self.label_file}, {place}")
+            self.boxes.append(RawBox(place, checked, corners, difficult=difficult))
 
 
 @dataclass
@@ -74,6 +92,11 @@ def brief(value: object) -> str:
 
 def number(value: object, place: str) -> float:
     """Parse a finite number, which may be written as text and with a decimal comma."""
+    if isinstance(value, str) and _THOUSANDS_OR_DECIMAL.fullmatch(value):
+        raise UserError(
+            f"{place}: {value!r} is ambiguous, as its comma may mark thousands or decimals. "
+            f"Write {value.strip().replace(',', '')} or {value.strip().replace(',', '.')}."
+        )
     try:
         result = float(value.replace(",", ".") if isinstance(value, str) else value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
@@ -102,10 +125,11 @@ def overlap_notes(places: Mapping[str, Set[Any]]) -> list[str]:
     ]
 
 
-def turned(corners: Corners, degrees: float, pivot: tuple[float, float]) -> Corners:
-    """The axis-aligned bounding box of a box that is rotated clockwise about `pivot`."""
+def turned(corners: Corners, degrees: float, pivot: tuple[float, float] | None = None) -> Corners:
+    """The upright box around one that is rotated clockwise about `pivot`, or else its centre."""
     if degrees == 0:
         return corners
+    pivot = pivot or (sum(corners[::2]) / 2, sum(corners[1::2]) / 2)
     turn, centre = cmath.rect(1, math.radians(degrees)), complex(*pivot)
     points = [centre + (complex(x, y) - centre) * turn for x in corners[::2] for y in corners[1::2]]
     return box_around([part for point in points for part in (point.real, point.imag)], "")
@@ -114,6 +138,10 @@ def turned(corners: Corners, degrees: float, pivot: tuple[float, float]) -> Corn
 def class_name(value: object, place: str) -> str:
     name = unicodedata.normalize("NFC", "" if value is None else str(value)).strip()
     name = name.replace("\N{NO-BREAK SPACE}", " ")  # Two names that look alike are one class.
+    if UNDECODED in name:
+        raise UserError(
+            f"{place}: the class {name!r} is in an unknown encoding. Save the file as UTF-8."
+        )
     if not name or any(unicodedata.category(letter) in ("Cc", "Cs") for letter in name):
         raise UserError(f"{place}: expected a class's name, found {name!r}. Correct it.")
     return name

@@ -4,18 +4,18 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from fusedet.data.formats.raw import (
-    RawBox,
     RawData,
     RawImage,
-    class_name,
     flag,
     labelled_size,
     number,
     overlap_notes,
+    turned,
 )
 from fusedet.data.formats.text_files import read_text
 from fusedet.data.formats.xml_files import line_of, parse
-from fusedet.data.reading.files import IMAGE_SUFFIXES, FileIndex, folded, split_named, written_path
+from fusedet.data.reading.files import FileIndex
+from fusedet.data.reading.image_names import bare, folded, written_path
 
 _PRECEDENCE = ("val", "test", "train")
 
@@ -38,7 +38,9 @@ def read(files: FileIndex) -> RawData | None:
                 continue
         # The XML's own name comes first, because <filename> goes stale when files are renamed.
         written = root.findtext("filename") or ""
-        image = files.image_beside(path) or files.find_image(written, path, split, exact=False)
+        image = files.image_beside(path, written) or files.find_image(
+            written, path, split, exact=False
+        )
         if image is None:
             data.missing_images.append(f"{path}: no image {written or path.stem}")
         else:
@@ -53,25 +55,25 @@ def read(files: FileIndex) -> RawData | None:
 
 def annotated_image(root: Element, path: Path, image: Path, split: str | None) -> RawImage:
     """Parse the boxes and image size of the annotation `root`, read from `path`."""
-    boxes = []
+    size = labelled_size(root.findtext("size/height"), root.findtext("size/width"), str(path))
+    labelled = RawImage(image, path, split, labelled_size=size)
     for count, element in enumerate(root.findall("object"), start=1):
         within = f"{line_of(element)}, object {count}"
         place = f"{path}, {within}"
-        name = class_name(element.findtext("name"), f"{place}, <name>")
         x0, y0, x1, y1 = (
             number(element.findtext(f"bndbox/{tag}"), f"{place}, <{tag}>")
             for tag in ("xmin", "ymin", "xmax", "ymax")
         )
+        rotation = element.findtext("attributes/attribute[name='rotation']/value")  # CVAT's
+        corners = turned((x0, y0, x1, y1), number(rotation or 0, f"{place}, rotation"))
         difficult = flag(element.findtext("difficult"), f"{place}, <difficult>")
-        boxes.append(RawBox(within, name, (x0, y0, x1, y1), difficult=difficult))
-    size = labelled_size(root.findtext("size/height"), root.findtext("size/width"), str(path))
-    return RawImage(image, path, split, boxes, size)
+        labelled.add_box(within, element.findtext("name"), corners, difficult)
+    return labelled
 
 
 def read_list(path: Path) -> list[str]:
     """Read the image names in an ImageSets list, without their suffixes."""
-    names = [written_path(line) for line in read_text(path).splitlines() if line.strip()]
-    return [str(n.with_suffix("") if n.suffix.lower() in IMAGE_SUFFIXES else n) for n in names]
+    return [bare(str(written_path(line))) for line in read_text(path).splitlines() if line.strip()]
 
 
 def _listed_folder(listing: Path) -> Path | None:
@@ -85,7 +87,7 @@ def _listed_splits(files: FileIndex, notes: list[str]) -> dict[Path, dict[str, s
     for path in files.with_suffix(".txt"):
         # Names such as car_train.txt are VOC's lists for classification.
         if (folder := _listed_folder(path)) and path.stem.isalpha():
-            name = "trainval" if path.stem == "trainval" else split_named(path.stem)
+            name = "trainval" if path.stem == "trainval" else files.split_in(path.stem)
             if name:
                 lists.setdefault(folder, {})[name] = path
     listed: dict[Path, dict[str, str]] = {}

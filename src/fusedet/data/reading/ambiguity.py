@@ -8,7 +8,8 @@ import numpy as np
 
 from fusedet.data.formats.raw import RawData, RawImage
 from fusedet.data.images import ImageInfo
-from fusedet.data.reading.files import FileIndex, folded, shared_tail, written_path
+from fusedet.data.reading.files import FileIndex
+from fusedet.data.reading.image_names import folded, shared_tail, written_path
 from fusedet.errors import UserError
 
 # In fractions of the image: well beyond what rounding or a hasty hand gives.
@@ -30,6 +31,7 @@ def settle_rivals(raw: RawData, files: FileIndex) -> None:
         return (
             shared_tail(image.path.parent, written_path(image.written).parent),
             folded(image.label_file.stem) == folded(image.path.stem),
+            folded(written_path(image.written).stem) == folded(image.path.stem),
             image.split is not None and image.split == files.split_of(image.path),
         )
 
@@ -62,7 +64,7 @@ def settle_rivals(raw: RawData, files: FileIndex) -> None:
 
 
 def check_conventions(labelled: Iterable[tuple[RawImage, ImageInfo]]) -> None:
-    """Raise if boxes look normalised instead of in pixels, or like xyxy instead of xywh.
+    """Raise if boxes look normalised instead of in pixels, or mix up xyxy and xywh.
 
     Each label file of many images is checked by itself, and per-image files are checked together.
     """
@@ -88,6 +90,14 @@ def _check_group(group: list[tuple[RawImage, ImageInfo]]) -> None:
         sizes = [(image.labelled_size or info[:2])[::-1] * 2 for image, info in group]
         corners = corners / np.repeat(sizes, [len(image.boxes) for image, _ in group], axis=0)
     if first.form not in _SIZED_FORMS:
+        backwards = (corners[:, 2:] < corners[:, :2]).any(axis=1)
+        fit_as_sizes = (corners[:, :2] + corners[:, 2:] <= 1 + _MARGIN).all(axis=1)
+        fitting = fit_as_sizes.mean() >= _MIN_PLAUSIBLE_SHARE
+        if backwards.mean() > (_MIN_POKING_SHARE if fitting else 0.5):
+            raise UserError(
+                f"{place}: {backwards.sum()} of the {len(corners)} boxes here end before they "
+                "start. Are corners and sizes mixed up? Write each as xmin, ymin, xmax, ymax."
+            )
         return
     sides = corners[:, 2:] - corners[:, :2]
     starts = corners[:, :2] + (sides / 2 if first.form == "centre and size" else 0)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedet.data.formats.raw import RawBox, RawData, RawImage
+from fusedet.data.formats.raw import RawBox, RawData, RawImage, brief
 from fusedet.data.images import ImageInfo, inspect_image
 from fusedet.data.limits import LimitError, check_box_count
 from fusedet.data.reading.ambiguity import check_conventions
@@ -26,26 +26,33 @@ _EDGE_TOLERANCE = 1.5
 _STRICT_LISTED = 10
 
 
-_MISSING, _UNDECODABLE, _MISLABELLED, _NO_AREA = SKIPPED = (
+_MISSING, _UNDECODABLE, _MISLABELLED, _NO_AREA, _UNNAMED, _EMPTIED = SKIPPED = (
     "labels without an image", "undecodable images", "mislabelled images", "boxes without area",
+    "boxes without a class", "images without a usable box",
 )  # fmt: skip
 _CLIPPED, _SCALED, _LEAKED = "boxes clipped", "images with scaled boxes", "splits that overlap"
+_BACKWARDS, _REPEATED = "boxes drawn backwards", "repeated labels"
 
 Problems = list[tuple[str, str]]
 """The (kind, message) of each problem with the labels."""
 
 
 def checked_data(
-    raw: RawData, open_images: bool = True, selection: Selection = EVERYTHING
+    raw: RawData, open_images: bool = True, selection: Selection = EVERYTHING, early: bool = False
 ) -> DetectionData:
     """Validate labels against their images, skipping and listing the unusable ones.
 
-    Without `open_images`, the image sizes that the labels state are trusted.
+    Without `open_images`, the labels are a benchmark's: their sizes and repeated boxes stand.
+    Then, and by the `early` rules of fusedet 0.2, an image stays even if none of its labels does.
     """
     for image in raw.images:
         check_box_count(image.label_file, image.path.name, len(image.boxes))
+    keep_emptied = early or not open_images
+    _leave_out_other_shapes(raw, keep_emptied)
     selection.apply(raw, keep_emptied_images=not raw.labels_whole_images)
     problems: Problems = [(_MISSING, f"{message}. Skipped.") for message in raw.missing_images]
+    if open_images:
+        _drop_repeats(raw, problems)
     labels = {name: label for label, name in enumerate(raw.classes)}
     splits: dict[str, dict[Path, Record]] = {split: {} for split in SPLITS}
     labelled = list(zip(raw.images, _image_infos(raw.images, open_images), strict=True))
@@ -61,8 +68,11 @@ def checked_data(
             truth = _checked_truth(image, info, labels, problems)
         except UserError as error:
             problems.append((_MISLABELLED, f"{error} Skipped."))
-        else:
+            continue
+        if len(truth.labels) or keep_emptied or not (image.boxes or image.unnamed):
             records[image.path] = Record(image.path, info.height, info.width, truth, image.image_id)
+        else:  # As background it would teach the model to miss its objects.
+            problems.append((_EMPTIED, f"{image.path} has no usable box left. Skipped."))
 
     if leaked := splits["train"].keys() & (splits["val"].keys() | splits["test"].keys()):
         message = f"{len(leaked)} images, such as {min(leaked)}, are both trained on and held out."
@@ -70,7 +80,7 @@ def checked_data(
     filled = {split: list(records.values()) for split, records in splits.items() if records}
     messages, tally = [message for _, message in problems], Counter(kind for kind, _ in problems)
     data = DetectionData(
-        raw.format, raw.classes, filled, raw.category_ids, raw.notes, messages, tally
+        raw.format, raw.classes, filled, raw.category_ids, raw.notes, messages, tally, early
     )
     skipped = [message.removesuffix(" Skipped.") for kind, message in problems if kind in SKIPPED]
     _refuse_mostly_unusable(raw, data, skipped)
@@ -83,10 +93,39 @@ def checked_data(
     return data
 
 
+def _leave_out_other_shapes(raw: RawData, keep_emptied: bool) -> None:
+    kinds = Counter(kind for image in raw.images for kind in image.other_shapes)
+    raw.notes += [
+        f"{count} shapes of the type {brief(kind)} give no box, so they are left out."
+        for kind, count in kinds.items()
+    ]
+    only = [image.path for image in raw.images if image.other_shapes and not image.boxes]
+    if only and not keep_emptied:
+        raw.images = [image for image in raw.images if image.boxes or not image.other_shapes]
+        raw.notes.append(f"So are {len(only)} images with only such shapes, such as {min(only)}.")
+
+
+def _drop_repeats(raw: RawData, problems: Problems) -> None:
+    """Keep one of equal boxes, since only one can be detected, and one of equal images."""
+    images: dict[object, RawImage] = {}
+    for image in raw.images:
+        boxes: dict[object, RawBox] = {}
+        for box in image.boxes:
+            if (first := boxes.setdefault((box.name, box.corners, box.crowd), box)) is not box:
+                message = f"{image.label_file}, {box.place} repeats {first.place}. Dropped."
+                problems.append((_REPEATED, message))
+        image.boxes = list(boxes.values())
+        key = (image.path, image.split or "train", frozenset(boxes))
+        if images.setdefault(key, image) is not image:
+            message = f"{image.label_file} repeats the labels of {image.path}. Dropped."
+            problems.append((_REPEATED, message))
+    raw.images = list(images.values())
+
+
 def _refuse_mostly_unusable(raw: RawData, data: DetectionData, skipped: Sequence[str]) -> None:
     usable = [record for records in data.splits.values() for record in records]
     all_images = len(raw.images) + len(raw.missing_images)
-    all_boxes = sum(len(image.boxes) for image in raw.images)
+    all_boxes = sum(len(image.boxes) + len(image.unnamed) for image in raw.images)
     for what, kept, total in (
         ("images", len(usable), all_images),
         ("boxes", sum(len(record.truth.labels) for record in usable), all_boxes),
@@ -129,25 +168,28 @@ def _image_infos(images: Sequence[RawImage], open_images: bool) -> list[ImageInf
 def _checked_truth(
     image: RawImage, info: ImageInfo, labels: dict[str, int], problems: Problems
 ) -> GroundTruth:
+    for place in image.unnamed:
+        problems.append((_UNNAMED, f"{image.label_file}, {place}: the box has no class. Skipped."))
     truth = truth_of(image.boxes, labels)
-    corners, area_scale = _in_upright_pixels(truth.boxes, image, info, problems)
+    written, area_scale = _in_upright_pixels(truth.boxes, image, info, problems)
+    corners = np.sort(written.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
     clipped = corners.clip(0, [info.width, info.height] * 2)
     usable = (clipped[:, 2:] - clipped[:, :2]).min(axis=1) > 0
     pokes_out = np.abs(clipped - corners).max(axis=1, initial=0) > _EDGE_TOLERANCE
-    for index in np.flatnonzero(~usable | pokes_out):
-        x0, y0, x1, y1 = corners[index]
-        if usable[index]:
-            verdict = "pokes out of the image. Clipped."
-        elif x1 < x0 or y1 < y0:
-            verdict = "ends before it starts. Are corners and sizes mixed up? Skipped."
+    for index in np.flatnonzero(~usable | pokes_out | (written != corners).any(axis=1)):
+        x0, y0, x1, y1 = written[index]
+        if not usable[index]:
+            kind, verdict = _NO_AREA, "has no area inside the image. Skipped."
+        elif pokes_out[index]:
+            kind, verdict = _CLIPPED, "pokes out of the image. Clipped."
         else:
-            verdict = "has no area inside the image. Skipped."
+            kind, verdict = _BACKWARDS, "ends before it starts. Its ends were swapped."
         message = (
             f"{image.label_file}, {image.boxes[index].place}: the box from ({x0:.0f}, {y0:.0f}) "
             f"to ({x1:.0f}, {y1:.0f}) {verdict}"
         )
-        problems.append((_CLIPPED if usable[index] else _NO_AREA, message))
-    truth = truth._replace(boxes=clipped, areas=truth.areas * area_scale)
+        problems.append((kind, message))
+    truth = truth._replace(boxes=clipped, areas=np.abs(truth.areas) * area_scale)
     return GroundTruth(*(column[usable] for column in truth))
 
 

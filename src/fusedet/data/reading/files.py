@@ -3,49 +3,35 @@
 import itertools
 import os
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
 
+from fusedet.data.images import is_single_channel
+from fusedet.data.reading.image_names import (
+    IMAGE_SUFFIXES,
+    address_path,
+    bare,
+    cleaned,
+    folded,
+    shared_start,
+    shared_tail,
+    without_prefix,
+    written_path,
+)
+from fusedet.data.reading.split_names import paired_splits, plain_split, split_named
 from fusedet.data.records import SPLITS
 from fusedet.errors import UserError
-
-IMAGE_SUFFIXES = (
-    ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm",
-    ".jp2", ".heic", ".heif", ".avif",
-)  # fmt: skip
 
 DRAWN_FOLDER = "drawn"
 
 # What predict, eval and ab leave beside their log.
 _OTHER_REPORTS = ({DRAWN_FOLDER}, {"metrics.json", "confusion_matrix.png"}, {"ab.json", "ab.png"})
-_SPLIT_WORD = re.compile(r"(train|val|test)(?:ing|id|idation)?(?:set|data|images|imgs|labels)?")
-
-
-def split_named(*names: str) -> str | None:
-    """The split in the first of `names` that names just one, like `ValidSet` or `x_train2017`."""
-    for name in names:
-        words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
-        splits = {match[1] for word in words if (match := _SPLIT_WORD.fullmatch(word.lower()))}
-        if len(splits) == 1:
-            return splits.pop()
-    return None
-
-
-def written_path(text: str) -> PurePosixPath:
-    """Parse a path from a label file, which may have been written on Windows."""
-    return PurePosixPath(text.strip().replace("\\", "/"))
-
-
-def shared_tail(a: Path | PurePosixPath, b: Path | PurePosixPath) -> int:
-    """The number of trailing components that two paths share."""
-    return _shared_start(a.parts[::-1], b.parts[::-1])
-
-
-def _shared_start(a: Sequence[str], b: Sequence[str]) -> int:
-    differences = (index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))
+_ULTRALYTICS_RUN = re.compile(
+    r"/runs/(detect|segment|pose|obb|classify|(train|val|test|predict)(-\w+)?/exp\d*)/"
+)
+_MASK_FOLDER = re.compile(r"mask|^seg(mentation|s?$|_)|panoptic|pixelmaps|trimap|depth", re.I)
 
 
 class FileIndex:
@@ -54,11 +40,14 @@ class FileIndex:
     Given `only`, it holds just those files and folders, and infers no splits from their names.
     """
 
+    early = False
+    """Whether the folder is read by the rules of fusedet 0.2."""
+
     def __init__(self, root: Path, only: Sequence[Path] | None = None) -> None:
         self.root, self.is_one_split = root, only is not None
         self._by_suffix: dict[str, list[Path]] = defaultdict(list)
         found = (
-            _walk(place, frozenset()) if place.is_dir() else [place]
+            filter(self._holds, _walk(place, frozenset())) if place.is_dir() else [place]
             for place in ([root] if only is None else only)
         )
         for path in dict.fromkeys(itertools.chain.from_iterable(found)):
@@ -74,15 +63,35 @@ class FileIndex:
     def with_suffix(self, *suffixes: str) -> list[Path]:
         return sorted(path for suffix in suffixes for path in self._by_suffix.get(suffix, []))
 
+    def split_in(self, *names: str) -> str | None:
+        """The split in the first of `names` that has one, where these are meant as splits."""
+        return split_named(*names)
+
+    def splits_among(self, names: Collection[str]) -> dict[str, str]:
+        """The split of each of these neighbours whose name stands for one."""
+        plain = {name: split for name in names if (split := plain_split(name))}
+        return plain | paired_splits(names)
+
     def split_of(self, path: Path) -> str | None:
         """The split that a file's folders name."""
-        if self.is_one_split:
-            return None
-        return split_named(*reversed(path.parent.relative_to(self.root).parts))
+        return None if self.is_one_split else self._folder_splits.get(path.parent)
 
-    def image_beside(self, label: Path) -> Path | None:
-        """The image that a label file is named after."""
-        return self.find_image(f"{label.stem}.jpg", label, self.split_of(label), exact=False)
+    def splits_of(self, labels: Collection[Path]) -> dict[Path, str | None]:
+        """The split of each file that labels many images, by its name or else its folders."""
+        if self.is_one_split:
+            return dict.fromkeys(labels)
+        named = self.splits_among({path.stem for path in labels})
+        return {
+            path: named.get(path.stem)
+            or self.split_of(path)
+            or (self.split_in(path.stem) if len(labels) > 1 else None)
+            for path in labels
+        }
+
+    def image_beside(self, label: Path, written: str = "") -> Path | None:
+        """The image that a label file is named after. `written` is its name inside that file."""
+        name = label.stem + (written_path(written).suffix or ".*")
+        return self.find_image(name, label, self.split_of(label), exact=False)
 
     def find_image(
         self, written: str, label: Path, split: str | None, exact: bool = True
@@ -90,38 +99,95 @@ class FileIndex:
         """Find the image that a label file refers to as `written`.
 
         Written paths are often stale, so only the name has to match. Among images of one name the
-        written folders decide, then the split, then the folders shared with the label file.
+        written folders decide, then which is no mask, the split, and the label file's folders.
         """
         wanted = written_path(written)
-        candidates = self._images_by_stem.get(folded(wanted.stem), [])
+        candidates = self._images_by_stem.get(folded(wanted.stem))
+        if not candidates:
+            wanted = address_path(written)
+            candidates = self._respelled(wanted.stem, label) or self._respelled(wanted.name, label)
         # An image in another split's folder than the path says is only a namesake.
-        if place := split_named(*wanted.parent.parts[:-3:-1]) if exact else split:
-            candidates = [c for c in candidates if self.split_of(c) in (place, split, None)]
+        if place := plain_split(*wanted.parent.parts[:-3:-1]) if exact else split:
+            candidates = [
+                image
+                for image in candidates
+                if self.split_of(image) in (place, split, None)
+                or shared_tail(image.parent, wanted.parent) > 1
+            ]
         if len(candidates) <= 1:
             return next(iter(candidates), None)
 
         def closeness(image: Path) -> tuple[int, ...]:
             return (
                 shared_tail(image.parent, wanted.parent),
+                not lies_among_masks(image, label),
                 self.split_of(image) == split,
-                _shared_start(image.parent.parts, label.parent.parts),
+                shared_start(image.parent.parts, label.parent.parts),
                 shared_tail(image.parent, label.parent),
-                exact and image.name == wanted.name,
-                image.stem == wanted.stem,
+                image.suffix.lower() == wanted.suffix.lower(),
+                image.name == wanted.name,
+                image.stem == without_prefix(wanted.stem),
                 "images" in image.parent.name.lower(),
             )
 
-        best, second = sorted(candidates, key=closeness, reverse=True)[:2]
-        if closeness(best) == closeness(second):
+        closest = max(map(closeness, candidates))
+        best = [image for image in candidates if closeness(image) == closest]
+        if len(best) > 1:
+            best = [image for image in best if not is_single_channel(image)] or best
+        if len(best) > 1:
             raise UserError(
-                f"{label} could describe {best} or {second}. Rename or remove one of the two."
+                f"{label} could describe {best[0]} or {best[1]}. Rename or remove one of the two."
             )
-        return best
+        return best[0]
+
+    def _holds(self, path: Path) -> bool:
+        """Whether a file can be data. What an Ultralytics run has drawn and predicted is not."""
+        return self.is_one_split or not _ULTRALYTICS_RUN.search(str(path), len(str(self.root)))
+
+    def _respelled(self, name: str, label: Path) -> list[Path]:
+        """The images that a name fits once a tool's encoding, cleaning or prefix is undone."""
+        stem, (whole, unprefixed) = bare(name), self._images_by_cleaned_stem
+        if without_prefix(stem) == stem:
+            return whole.get(cleaned(stem)) or unprefixed.get(cleaned(stem), [])
+        # A date looks like a prefix too, so only one of two names may lose it.
+        return whole.get(cleaned(stem)) or whole.get(cleaned(without_prefix(stem)), [])
+
+    @cached_property
+    def _images_by_cleaned_stem(self) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
+        whole, unprefixed = defaultdict(list), defaultdict(list)
+        for image in self.images:
+            # Label Studio drops brackets, where other tools replace them.
+            for key in {cleaned(image.stem), cleaned(re.sub(r"[^-\w. ]", "", image.stem))} - {""}:
+                whole[key].append(image)
+            if key := cleaned(without_prefix(image.stem)):
+                unprefixed[key].append(image)
+        return whole, unprefixed
+
+    @cached_property
+    def _folder_splits(self) -> dict[Path, str | None]:
+        children: dict[Path, set[str]] = defaultdict(set)
+        for folder in {path.parent for path in self}:
+            while folder != self.root:
+                children[folder.parent].add(folder.name)
+                folder = folder.parent
+        splits: dict[Path, str | None] = {}
+        for parent, names in sorted(children.items()):
+            outer, paired = splits.get(parent), paired_splits(names)
+            for name in names:
+                own = plain_split(name)
+                # Within a split, a lone `train` is a kind of object.
+                splits[parent / name] = paired.get(name) or (
+                    outer or own if own == "train" else own or outer
+                )
+        return splits
 
 
-def folded(name: str) -> str:
-    """Normalise a name's case and Unicode form. macOS stores accents apart from their letters."""
-    return unicodedata.normalize("NFC", name).lower()
+def lies_among_masks(image: Path, label: Path) -> bool:
+    """Whether an image's folders are named as those of masks."""
+    # A folder that the label file is in too may be named after its objects: `with_mask`.
+    folders = set(image.parent.parts) - set(label.parts)
+    among_labels = image.parent.name.lower() in ("annotations", "labels")
+    return among_labels or any(map(_MASK_FOLDER.search, folders))
 
 
 def _is_report(names: set[str]) -> bool:

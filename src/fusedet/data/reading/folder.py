@@ -1,21 +1,34 @@
 """Reading a folder of labelled images, whatever its format and layout."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from fusedet.data.formats import coco, cvat, label_studio, voc, yolo
+from fusedet.data.formats import (
+    coco,
+    csv_table,
+    cvat,
+    label_studio,
+    labelme,
+    voc,
+    yolo,
+    yolo_classes,
+)
 from fusedet.data.formats.raw import RawData, RawImage
 from fusedet.data.reading.ambiguity import settle_rivals
 from fusedet.data.reading.checks import checked_data
-from fusedet.data.reading.files import IMAGE_SUFFIXES, FileIndex, split_named
+from fusedet.data.reading.files import FileIndex
+from fusedet.data.reading.image_names import IMAGE_SUFFIXES
+from fusedet.data.reading.listing import Listing
+from fusedet.data.reading.mixed_formats import fill_in, lacking_boxes
 from fusedet.data.reading.selection import EVERYTHING, Selection
+from fusedet.data.reading.split_names import plain_split, split_named
 from fusedet.data.records import DetectionData
 from fusedet.errors import UserError
 from fusedet.settings import Settings
 
-Format = Literal["auto", "coco", "voc", "yolo", "cvat", "label_studio"]
+Format = Literal["auto", "coco", "voc", "yolo", "cvat", "label_studio", "labelme", "csv"]
 """The formats that come with fusedet."""
 Reader = Callable[[FileIndex], RawData | None]
 
@@ -24,9 +37,15 @@ _FORMATS: dict[str, tuple[Reader, str]] = {
     "coco": (coco.read, "COCO (a .json file of images and annotations)"),
     "voc": (voc.read, "Pascal VOC (an .xml file for each image)"),
     "yolo": (yolo.read, "YOLO (a .txt file named after each image)"),
-    "cvat": (cvat.read, "CVAT for images (annotations.xml)"),
+    "cvat": (cvat.read, "CVAT (annotations.xml)"),
     "label_studio": (label_studio.read, "Label Studio (its JSON export)"),
+    "labelme": (labelme.read, "labelme (a .json file for each image)"),
+    "csv": (csv_table.read, "CSV (rows of filename, class, xmin, ymin, xmax and ymax)"),
 }
+# With a file for each image, a tool may have saved one folder partly in each of these.
+_MIXABLE = ("voc", "yolo", "labelme")
+# Users may have registered their own reader for these, which then comes first.
+_LAST_RESORTS = (labelme.read, csv_table.read)
 
 
 def register_format(name: str, read: Reader, description: str) -> None:
@@ -54,23 +73,25 @@ def read_folder(
     format: str = "auto",
     splits: Mapping[str, SplitFiles] | None = None,
     selection: Selection = EVERYTHING,
+    index: type[FileIndex] = FileIndex,
 ) -> DetectionData:
     """Read and validate a folder of labelled images.
 
     Args:
         root: The data set's top folder.
-        format: "coco", "voc", "yolo", "cvat" or "label_studio". "auto" takes the format that
-            labels the most images.
+        format: "coco", "voc", "yolo", "cvat", "label_studio", "labelme" or "csv". "auto"
+            takes the format that labels the most images.
         splits: Where each split's images and labels are. If given, no split is inferred from
             the layout, and no others are read.
         selection: The classes to keep or merge, and whether unusable labels are an error.
+        index: The class that finds the images and their splits.
     """
     folder = existing_folder(root)
     if splits:
-        parts = {name: _read_split(folder, format, name, where) for name, where in splits.items()}
+        parts = {name: _read_split(folder, format, name, at, index) for name, at in splits.items()}
         raw = _joined(parts, {name: where.labels or where.images for name, where in splits.items()})
     else:
-        raw = _read(FileIndex(folder), format, str(root), "data.root")
+        raw = _read(index(folder), format, str(root), "data.root")
     if count := sum(image.label_file == image.path for image in raw.images):
         raw.notes.insert(0, f"{count} images have no label file, and count as background.")
     if any(_names_test(folder, image) for image in raw.images if image.split == "val"):
@@ -78,7 +99,7 @@ def read_folder(
             "The validation images are named as test ones, "
             "so the best checkpoint is chosen on those."
         )
-    data = checked_data(raw, selection=selection)
+    data = checked_data(raw, selection=selection, early=index.early)
     if not any(len(record.truth.labels) for split in data.splits.values() for record in split):
         cause = " ".join([f"The {raw.format} labels in {root} hold no boxes.", *raw.notes])
         raise UserError(f"{cause} Check the labels, or export them again.")
@@ -90,44 +111,85 @@ def _read(files: FileIndex, format: str, place: str, key: str) -> RawData:
         raise UserError(f"{place} holds no images. Point {key} at the data set's top folder.")
     if format not in ("auto", *_FORMATS):
         raise UserError(f"data.format={format!r}: it must be one of auto, {', '.join(_FORMATS)}.")
-    formats = list(_FORMATS.values()) if format == "auto" else [_FORMATS[format]]
-    found: list[RawData] = []
-    for read, _ in formats:
-        # A stray file of one format must not hide the labels of the next.
-        if all(2 * len(raw.images) <= len(files.images) for raw in found):
-            found += filter(None, [read(files)])
+    formats = _FORMATS if format == "auto" else {format: _FORMATS[format]}
+    found, main, notes = _read_formats(files, formats)
     if not found:
         raise UserError(
             f"{place} holds {len(files.images)} images, but no labels in the format "
-            f"{' or '.join(description for _, description in formats)}. "
+            f"{' or '.join(description for _, description in formats.values())}. "
             f"Point {key} at the folder that holds both images and labels, "
             "or name them with data.train.images and data.train.labels."
         )
-    raw, *others = sorted(found, key=_labelled_images, reverse=True)
+    rivals = list(found)[: list(found).index(main) + 1 if main else None]
+    chosen = max(rivals, key=lambda name: _labelled_images(found[name]))
+    raw = found.pop(chosen)
     settle_rivals(raw, files)
-    for other in others:
-        raw.notes.append(
-            f"It has {other.format} labels too, for fewer images. data.format chooses."
-        )
-    unused = set(files.images) - {image.path for image in raw.images}
-    if unused and not files.is_one_split:
-        raw.notes.append(
-            f"{len(unused)} images without labels are left out, such as {min(unused)}."
-        )
+    if chosen != "yolo" and not files.early:  # YOLO's reader knows data.yaml too.
+        Listing(files, {}).place(raw)
+    for name, other in found.items():
+        mixable = chosen in _MIXABLE and name in _MIXABLE and not files.early
+        if not (mixable and fill_in(raw, other, files)):
+            notes.append(
+                f"It has {other.format} labels too, for fewer images. data.format chooses."
+            )
+    raw.notes += notes
+    if not files.is_one_split:
+        raw.notes += _layout_notes(raw, files)
     return raw
 
 
-def _read_split(root: Path, format: str, split: str, where: SplitFiles) -> RawData:
+def _read_formats(
+    files: FileIndex, formats: Mapping[str, tuple[Reader, str]]
+) -> tuple[dict[str, RawData], str | None, list[str]]:
+    """The labels in each format that may matter, the one that covers most images, and notes."""
+    found: dict[str, RawData] = {}
+    notes = []
+    # A stray file of one format must not hide the labels of the next.
+    main: str | None = None
+    for name, (read, _) in sorted(formats.items(), key=lambda item: item[1][0] in _LAST_RESORTS):
+        fills_gaps = main in _MIXABLE and name in _MIXABLE and lacking_boxes(found[main], files)
+        if (main and not fills_gaps) or (files.early and read in _LAST_RESORTS):
+            continue
+        try:
+            raw = read(files)
+        except UserError as error:
+            if not (main or (found and read in _LAST_RESORTS)):
+                raise
+            notes.append(f"Labels in another format are left out: {error}")
+            continue
+        if raw:
+            found[name] = raw
+            if 2 * sum(image.label_file != image.path for image in raw.images) > len(files.images):
+                main = main or name
+    return found, main, notes
+
+
+def _layout_notes(raw: RawData, files: FileIndex) -> Iterator[str]:
+    """Name the folders whose split is in doubt, and count the images that are not used."""
+    for folder, split in dict.fromkeys((image.path.parent, image.split) for image in raw.images):
+        names = folder.relative_to(files.root).parts
+        if (hinted := split_named(*names)) in ("val", "test"):
+            if split is None:
+                yield f"{folder} is trained on. If it is the {hinted} split, name it {hinted}."
+            elif split == hinted and not plain_split(*names):
+                yield f"{folder} is taken for {split}, by its name. If it is not, rename it."
+    if unused := set(files.images) - {image.path for image in raw.images}:
+        yield f"{len(unused)} images without labels are left out, such as {min(unused)}."
+
+
+def _read_split(
+    root: Path, format: str, split: str, where: SplitFiles, index: type[FileIndex]
+) -> RawData:
     images = root / Path(where.images or "").expanduser()
     labels = root / Path(where.labels).expanduser() if where.labels else images
     if not images.is_dir():
         raise UserError(f"data.{split}.images: {images} is not a folder. Correct the path.")
     if not labels.exists():
         raise UserError(f"data.{split}.labels: {labels} does not exist. Correct the path.")
-    pictures = FileIndex(images).images
+    pictures = index(images).images
     # Images that lie among the labels may be another split's.
     texts = [p for p in FileIndex(root, only=[labels]) if p.suffix.lower() not in IMAGE_SUFFIXES]
-    files = FileIndex(root, only=[*pictures, *texts, *yolo.class_lists(root)])
+    files = index(root, only=[*pictures, *texts, *yolo_classes.class_lists(root)])
     return _read(files, format, f"data.{split} ({images}, {labels})", f"data.{split}.images")
 
 
@@ -155,7 +217,7 @@ def _names_test(root: Path, image: RawImage) -> bool:
     path, label_file = image.path, image.label_file
     folders = path.parent.relative_to(root).parts if root in path.parents else path.parts[-3:-1]
     shared_file = "" if label_file.stem == path.stem else label_file.stem
-    return "test" in (split_named(shared_file), split_named(*reversed(folders)))
+    return "test" in (split_named(shared_file), plain_split(*reversed(folders)))
 
 
 def _labelled_images(raw: RawData) -> int:

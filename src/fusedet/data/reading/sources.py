@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from fusedet.data import DetectionData
 from fusedet.data.coco_export import image_ids
-from fusedet.data.reading.files import IMAGE_SUFFIXES, FileIndex, folded
+from fusedet.data.reading.files import FileIndex
+from fusedet.data.reading.image_names import IMAGE_SUFFIXES, folded
 from fusedet.errors import UserError
 
 log = logging.getLogger(__name__)
