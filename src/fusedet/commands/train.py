@@ -147,7 +147,7 @@ def _synchronized(config: TrainConfig, trainer: lightning.Trainer, model: Any) -
 
 
 def _training_data(config: TrainConfig, last: Checkpoint | None) -> DetectionData:
-    data = load_data(config.data, ("train", "val"), task_of(config.model))
+    data = load_data(config.data, ("train", "val"), task_of(config.model), resumed=last)
     if last is not None and last.classes != data.classes:
         raise UserError(
             f"{config.data.root} has the classes {data.classes}, but the run was started on "

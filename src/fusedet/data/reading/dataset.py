@@ -3,15 +3,18 @@
 import logging
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
 from typing import Any, Protocol
 
 from fusedet.data import DetectionData, read_folder
 from fusedet.data.config import DataConfig
 from fusedet.data.reading import official
 from fusedet.data.reading.class_folders import read_class_folders
+from fusedet.data.reading.early_rules import EarlyFileIndex
+from fusedet.data.reading.files import FileIndex
 from fusedet.data.reading.hold_out import hold_out_validation
 from fusedet.data.reading.overlap import shared_images
-from fusedet.data.records import SPLITS
+from fusedet.data.records import EARLY_DIGEST_LENGTH, SPLITS
 from fusedet.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -34,13 +37,19 @@ def load_data(
     task: str,
     trained_on: TrainedModel | None = None,
     all_problems: bool = False,
+    resumed: TrainedModel | None = None,
 ) -> DetectionData:
     """Reads and checks the data, makes sure that it has `splits`, and logs what was found.
 
     `trained_on` is the checkpoint that is to be scored. Only its own data has images held out.
+    `resumed` is the one that is trained further. Either finds its data split as it was then.
     """
     root = config.root or config.shapes.folder(as_class_folders=task == "classify")
-    data = _read(config, str(root), splits, task)
+    data = _read_as_early(config, splits, task, trained_on or resumed) or _read(
+        config, str(root), splits, task
+    )
+    if resumed and config.kind == "folder" and data.digest() != resumed.data_digest:
+        log.warning("%s does not give the images that the run was started on.", root)
     if config.kind in ("folder", "shapes"):
         _hold_out(data, config, splits, trained_on)
     counts = ", ".join(f"{len(data.splits[s])} {s}" for s in SPLITS if s in data.splits)
@@ -61,15 +70,40 @@ def load_data(
     return data
 
 
-def _read(config: DataConfig, root: str, splits: Collection[str], task: str) -> DetectionData:
+def _read_as_early(
+    config: DataConfig, splits: Collection[str], task: str, model: TrainedModel | None
+) -> DetectionData | None:
+    """The data as fusedet 0.2 read it, if that trained `model` on it."""
+    if model and config.kind == "folder" and len(model.data_digest) == EARLY_DIGEST_LENGTH:
+        with suppress(UserError):  # Then it is other data.
+            data = _read(config, str(config.root), splits, task, EarlyFileIndex)
+            if _is_own(data, config, model):
+                data.notes.append("It is split by the rules of fusedet 0.2, as for this model.")
+                return data
+    return None
+
+
+def _is_own(data: DetectionData, config: DataConfig, model: TrainedModel) -> bool:
+    """Whether a model was trained on these images, or on their folder."""
+    same_images = data.digest()[:EARLY_DIGEST_LENGTH] == model.data_digest[:EARLY_DIGEST_LENGTH]
+    return same_images or config.absolute_root == model.config["data"]["root"]
+
+
+def _read(
+    config: DataConfig,
+    root: str,
+    splits: Collection[str],
+    task: str,
+    index: type[FileIndex] = FileIndex,
+) -> DetectionData:
     if task == "classify":
         if config.kind not in ("folder", "shapes") or config.named_splits:
             raise UserError(
                 "A classifier needs data=folder with a folder for each class, and no named splits."
             )
-        return read_class_folders(root, config)
+        return read_class_folders(root, config, index)
     if config.kind in ("folder", "shapes"):
-        return read_folder(root, config.format, config.named_splits, config)
+        return read_folder(root, config.format, config.named_splits, config, index)
     read = official.read_coco if config.kind == "coco" else official.read_voc
     return read(root, splits, config)
 
@@ -82,10 +116,7 @@ def _hold_out(
 ) -> None:
     if trained_on is None:
         hold_out_validation(data, config.val_fraction)
-    elif (
-        data.digest() == trained_on.data_digest
-        or config.absolute_root == trained_on.config["data"]["root"]
-    ):
+    elif _is_own(data, config, trained_on):
         hold_out_validation(data, trained_on.config["data"]["val_fraction"])
     elif list(data.splits) == ["train"]:
         data.splits = dict.fromkeys(splits, data.splits["train"])
