@@ -6,11 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedet.detection.coders import SSD_CODER, BoxCoder
 from fusedet.detection.head_maps import HeadMaps
 from fusedet.detection.structures import Predictions, Targets
+from fusedet.ops.first_order import first_order_only
 from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import channels_last, math_dtype
 
@@ -66,7 +66,7 @@ class _Fused(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
         log_sums, *tensors = ctx.saved_tensors
         problem, maps, dlosses = tensors[:4], tensors[4:], dlosses.contiguous()

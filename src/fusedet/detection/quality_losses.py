@@ -5,13 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedet.detection import boxes
 from fusedet.detection.anchor_losses import kernel_operands
 from fusedet.detection.assigners import Assignment
 from fusedet.detection.coders import SSD_CODER, BoxCoder, SSDBoxCoder
 from fusedet.detection.structures import Predictions, Targets
+from fusedet.ops.first_order import first_order_only
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
 from fusedet.ops.tensors import math_dtype
@@ -64,7 +64,7 @@ class _Fused(torch.autograd.Function):
         return per_anchor.sum(dim=(1, 2))
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dsums: Tensor) -> tuple[Tensor | None, ...]:
         grads = kernels.task_aligned_grad(*ctx.saved_tensors, ctx.focal_power, dsums.contiguous())
         return None, *grads, None, None, None, None, None

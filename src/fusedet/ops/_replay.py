@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedet.ops import fixed_weights
 from fusedet.ops.switch import resolve_backend
-from fusedet.ops.tensors import convolution_dtype
+from fusedet.ops.tensors import convolution_dtype, needs_derivative
 
 Forward = TypeVar("Forward", bound=Callable[..., Tensor])
 
@@ -58,6 +58,8 @@ def replayed(owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs
     """
     made = fixed_weights.active()
     if made is None or torch.is_grad_enabled() or not _on_cpu_kernels(inputs):
+        return forward(*inputs)
+    if needs_derivative(*inputs):  # in forward mode, whose tangents a replay would drop
         return forward(*inputs)
     key = (owners, *((x.shape, x.stride(), x.dtype, convolution_dtype(x)) for x in inputs))
     if key not in made:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedet.ops import tensors
 from fusedet.ops._norm import norm
 from fusedet.ops._norm.norm import Normalized, Statistics, Upstream
+from fusedet.ops.first_order import first_order_only
 from fusedet.ops.switch import use_kernels
 from fusedet.ops.tensors import channels_last
 
@@ -79,7 +79,7 @@ class _Fused(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         mask, *saved = ctx.saved_tensors
         _, need_weight, need_bias, need_residual = ctx.needs_input_grad[:4]

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedet.ops import tensors
 from fusedet.ops._norm import norm
 from fusedet.ops._norm.norm import Normalized, Statistics
+from fusedet.ops.first_order import first_order_only
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
 from fusedet.ops.tensors import channels_last
@@ -62,7 +62,7 @@ class _Fused(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, taps, mask, *saved = ctx.saved_tensors
         picked, stats, weight, _ = winners = Normalized(*saved)

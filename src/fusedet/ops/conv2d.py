@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedet.ops import tensors
 from fusedet.ops._convolution import direct, winograd
@@ -15,6 +14,7 @@ from fusedet.ops._convolution.convolution import Convolution, checked_convolutio
 from fusedet.ops._convolution.method import Method
 from fusedet.ops._norm import norm
 from fusedet.ops._norm.norm import Upstream
+from fusedet.ops.first_order import first_order_only
 from fusedet.ops.fixed_weights import made_once
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
@@ -56,7 +56,7 @@ def conv2d(
         return norm.reference_activation(y, act)
     method = method_for(convolution, x, x.shape, weight)
     source, weight = channels_last(x), filter_for(method, weight)
-    if _takes_blocks(convolution, x) and not tensors.needs_backward(x):
+    if _takes_blocks(convolution, x) and not tensors.needs_derivative(x):
         convolution, source, weight = _in_blocks(convolution, source, weight)
     if bias is not None:
         bias = bias.to(tensors.math_dtype(weight.dtype)).contiguous()
@@ -123,7 +123,7 @@ class _Fused(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mask = ctx.saved_tensors
         need_x, need_weight, need_bias = ctx.needs_input_grad[:3]

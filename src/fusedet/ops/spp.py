@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedet.errors import SettingError
 from fusedet.ops import tensors
+from fusedet.ops.first_order import first_order_only
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
 
@@ -91,7 +91,7 @@ class _Fused(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (argmax,) = ctx.saved_tensors
         return kernels.spp_backward(dy.contiguous(), argmax, ctx.input_size, ctx.levels), None, None

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from fusedet.ops.fixed_weights import made_once
 
@@ -68,6 +69,13 @@ def autocast_filter(filter_: Tensor) -> Tensor:
 
 def needs_backward(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def needs_derivative(*tensors: Tensor | None) -> bool:
+    """Whether either mode of autograd follows one of them, so that no shortcut may bypass it."""
+    return needs_backward(*tensors) or any(
+        t is not None and unpack_dual(t).tangent is not None for t in tensors
+    )
 
 
 def check_input(name: str, x: Tensor, ranks: Sequence[int]) -> None:

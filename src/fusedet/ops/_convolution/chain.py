@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fusedet.ops import tensors
 from fusedet.ops._convolution import conv_norm
@@ -16,6 +15,7 @@ from fusedet.ops._convolution.convolution import Convolution
 from fusedet.ops._convolution.method import Source
 from fusedet.ops._norm import norm
 from fusedet.ops._norm.norm import Normalized, Statistics, Upstream
+from fusedet.ops.first_order import first_order_only
 from fusedet.ops.tensors import channels_last, dense
 
 
@@ -68,7 +68,7 @@ class Chain:
         x, plan = self.x, Plan(self.layers, depth, act, adds_input, observe_hidden)
         if not self.fused:
             return _reference(plan, x, self.parameters)
-        run = _Fused.apply if tensors.needs_backward(x, *self.parameters) else _infer
+        run = _Fused.apply if tensors.needs_derivative(x, *self.parameters) else _infer
         return tensors.in_layout_of(x, run(plan, channels_last(x), *self.parameters))
 
 
@@ -132,7 +132,7 @@ class _Fused(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, mask, *saved = ctx.saved_tensors
         need_x, *need_parameters = ctx.needs_input_grad[1:]

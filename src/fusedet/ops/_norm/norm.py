@@ -103,6 +103,8 @@ def reference_norm(
     mean, var, from_batch, momentum, eps, synchronized = statistics
     if synchronized:
         return _synchronized_reference(x, statistics, weight, bias)
+    # torch's CPU backward reads a strided weight as if it were dense.
+    weight = dense(weight)
     if mean is None or var is None:
         # Not F.batch_norm, which refuses eps=0.
         return torch.batch_norm(x, weight, bias, None, None, True, momentum, eps, True)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from fusedet.detection import Targets
 from fusedet.detection.structures import PADDING_LABEL
+from fusedet.ops.first_order import first_order_only
 from fusedet.training.capture.recorder import Action, Recorder
 from fusedet.training.tasks.averaging import WeightAverage
 
@@ -151,6 +151,6 @@ class _Handover(torch.autograd.Function):
         return total.clone()
 
     @staticmethod
-    @once_differentiable
+    @first_order_only
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, upstream, *ctx.graph.gradients(ctx.part, upstream)
