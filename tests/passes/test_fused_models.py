@@ -22,6 +22,7 @@ from torchvision.models.resnet import BasicBlock
 import fusedet
 from fusedet import ops, passes
 from fusedet.passes import forward as fused_forward
+from fusedet.passes.testing import count_ops
 from tests.ops.support import kernels_called
 from tests.passes.support import Written, assert_same, checked_fuse, maps, reasons
 
@@ -132,6 +133,16 @@ def test_a_global_hook_sees_every_module(pair):
     assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
 
 
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.filter, self.norm = nn.Parameter(torch.randn(4, 4, 3, 3)), nn.BatchNorm2d(4)
+        self.double()
+
+    def forward(self, x):
+        return self.norm(F.conv2d(x, self.filter)).relu()
+
+
 def saved_and_loaded(model):
     file = io.BytesIO()
     torch.save(model, file)
@@ -146,6 +157,20 @@ def test_a_copy_is_fused_and_has_weights_of_its_own(pair, copied):
     nn.init.zeros_(fused.block.conv1.weight)
     assert_same(twin, plain, maps())
     assert "batch_norm_apply" in kernels_of(twin)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, saved_and_loaded])
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("traced", [False, True])
+def test_a_copy_keeps_the_fusions_of_its_root(copied, inference, traced):
+    plain = Functional().eval()
+    root = torch.fx.symbolic_trace(copy.deepcopy(plain)) if traced else copy.deepcopy(plain)
+    fused = fusedet.fuse(root, inference)
+    twin = copied(copied(fused))
+    assert count_ops(twin) == count_ops(fused) != count_ops(plain)
+    assert kernels_of(twin) == kernels_of(fused) != set()
+    nn.init.zeros_(fused.filter)
+    assert_same(twin, plain, maps(), backward=False)
 
 
 def test_the_switch_still_chooses(pair):

@@ -61,6 +61,7 @@ def test_a_feature_extractor_stays_in_evaluation_mode():
     fused = passes.fuse(plain.eval(), inference=True)
     assert_same(fused, plain, inputs, backward=False)
     assert passes.report(fused).counts["folded norm"] == 5
+    assert passes.report(copy.deepcopy(fused).eval()).counts["folded norm"] == 5
 
 
 @pytest.mark.slow

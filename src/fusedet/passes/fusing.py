@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from torch import nn
+from torch import fx, nn
 
 from fusedet.passes import folding
+from fusedet.passes.copying import keep_in_copies
 from fusedet.passes.forward import FusedForward
 from fusedet.passes.notes import Note, Report
 from fusedet.passes.pipeline import rewritten
@@ -45,6 +46,8 @@ def fuse(model: Model, inference: bool = False) -> Model:
     for module in model.modules():
         if _can_gain(module):
             module.forward = FusedForward(module, inference or _is_for_inference(module))
+            if isinstance(module, fx.GraphModule):
+                keep_in_copies(module)
     return model
 
 
