@@ -9,6 +9,9 @@ hydra:
     dir: .
   job:
     chdir: false
+  callbacks:
+    launcher_check:
+      _target_: fusedet.cli.launcher_check.LauncherCheck
   help:
     template: |
       Usage: fusedet ${hydra.job.config_name} [-m] key=value ...

@@ -9,6 +9,7 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 from fusedet.commands import train as train_command
 from tests.cli.conftest import fusedet, metrics_of
 from tests.configs import FEW_SHAPES, TINY
+from tests.data.files import write
 from tests.programs import run
 
 
@@ -99,6 +100,11 @@ def test_submitit_runs_each_trial_in_a_process_of_its_own(tmp_path):
     assert len(list((tmp_path / "sweep" / ".submitit").glob("*/*_result.pkl"))) == 2
 
 
-def test_slurm_is_refused_away_from_a_cluster(refused, monkeypatch, tmp_path):
+@pytest.mark.parametrize(
+    "choice", ["launcher=slurm", "launcher='slurm'", "hydra/launcher=submitit_slurm", "+site=mine"]
+)
+def test_slurm_is_refused_away_from_a_cluster(refused, monkeypatch, tmp_path, choice):
+    own = "# @package _global_\ndefaults:\n  - override /hydra/launcher: submitit_slurm\n"
+    write(tmp_path / "configs" / "site" / "mine.yaml", own)
     monkeypatch.setenv("PATH", str(tmp_path))
-    refused("needs SLURM's srun", "train", "-m", "launcher=slurm", "seed=0,1")
+    refused("needs SLURM's srun", "train", "--config-dir", "configs", "-m", choice, "seed=0,1")

@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fusedet.cli import sweep
 from fusedet.cli.console import quiet_libraries, set_up_console
+from fusedet.cli.launcher_check import LauncherRefusal
 from fusedet.cli.quoting import quote_path, quoted_text
 from fusedet.commands.compose import Job, make_job
 from fusedet.commands.hydra_errors import EXTRAS, explain
@@ -35,11 +35,6 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
     arguments = ["recipe=none" if a == "~schedule" else a for a in arguments]  # as released
     quoted = [quote_path(argument, sweeping) for argument in arguments]
     if sweeping:
-        if "launcher=slurm" in arguments and not shutil.which("srun"):
-            raise UserError(
-                "launcher=slurm needs SLURM's srun, which is not on the PATH. "
-                "Run this on a cluster's login node, or use launcher=local."
-            )
         asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]
         folder = choose_run_dir(asked[-1] if asked else None)
         quoted.insert(_after_first_override(quoted), f"hydra.sweep.dir={quoted_text(str(folder))}")
@@ -83,6 +78,8 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
             app()
         except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
             raise UserError(explain(error, verb, quoted)) from error
+        except LauncherRefusal as refusal:
+            raise UserError(str(refusal)) from None
         finally:
             if sweeping:
                 failures = sweep.report(folder)
