@@ -48,7 +48,10 @@ _RENAMED = {
         "Stored": "models.weights.checkpoint:Checkpoint",
         "stored_model": "models.weights.checkpoint:restore_model",
     },
-    "training.checkpoints": {"Stored": "models.weights.checkpoint:Checkpoint"},
+    "training.checkpoints": {
+        "Stored": "models.weights.checkpoint:Checkpoint",
+        "read_checkpoint": "models.weights.checkpoint:read_checkpoint",
+    },
     "training.faults": {
         "faults_explained": "runs.faults:faults_explained",
         "is_out_of_memory": "errors:is_out_of_memory",

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +28,14 @@ from fusedet.models.weights.checkpoint import Checkpoint
 from fusedet.reports.console import progress_bar
 from fusedet.reports.mistakes import judged_threshold, report_classifications, report_detections
 from fusedet.runs.folder import Run, is_follower, new_run, write_json
+from fusedet.runs.growing_results import GrowingResults
 from fusedet.settings import Settings, checked
 from fusedet.training.config import EvalConfig, autocast_dtype
 
 log = logging.getLogger(__name__)
 
 WriteReport = Callable[[Path], None]
+KeepResults = Callable[[list[dict[str, Any]]], None]
 
 
 class _Placement(Settings):
@@ -70,21 +73,27 @@ def evaluate(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Run:
         overrides: Dotted keys of the model's stored config.
     """
     config = checked(EvalConfig, values)
-    with new_run(config.run_dir) as make_folder:
-        metrics, write_report = score(config, overrides)
-        run_dir = make_folder()
+    with new_run(config.run_dir) as make_folder, GrowingResults(make_folder) as files:
+        keep = None if is_follower() else partial(files.add, "predictions.json")
+        metrics, write_report = score(config, overrides, keep)
+        run_dir = make_folder() if is_follower() else files.folder
         if not is_follower():
             write_json(run_dir / "metrics.json", metrics)
             write_report(run_dir)
     return Run(run_dir, metrics, metrics["map"] if "map" in metrics else metrics["top1"])
 
 
-def score(config: EvalConfig, overrides: Mapping[str, Any]) -> tuple[dict[str, Any], WriteReport]:
-    """The metrics, and a function that writes the other files to a folder."""
+def score(
+    config: EvalConfig, overrides: Mapping[str, Any], keep: KeepResults | None = None
+) -> tuple[dict[str, Any], WriteReport]:
+    """The metrics, and a function that writes the other files to a folder.
+
+    With `keep`, predictions.json is not among those: its rows go to `keep`, batch by batch.
+    """
     check_changeable(overrides)
     if config.ckpt:
         with ops.backend(config.ops):
-            return _score_model(config, config.ckpt, overrides)
+            return _score_model(config, config.ckpt, overrides, keep)
     files = (Path(name or "").expanduser() for name in (config.predictions, config.annotations))
     truths, detections, classes = read_results(*files)
     metrics = coco_metrics(truths, detections, classes) | {"ops": None}
@@ -93,7 +102,7 @@ def score(config: EvalConfig, overrides: Mapping[str, Any]) -> tuple[dict[str, A
 
 
 def _score_model(
-    config: EvalConfig, ckpt: str, overrides: Mapping[str, Any]
+    config: EvalConfig, ckpt: str, overrides: Mapping[str, Any], keep: KeepResults | None
 ) -> tuple[dict[str, Any], WriteReport]:
     placement = checked(_Placement, config.trainer.model_dump(), "trainer")
     if placement.limit_val_batches == 0:
@@ -125,7 +134,7 @@ def _score_model(
     ):
         task = bar.add_task("Scoring", note="")
         outputs = evaluator.run(
-            predictor, bar.track(itertools.islice(loader, count), count, task_id=task)
+            predictor, bar.track(itertools.islice(loader, count), count, task_id=task), keep
         )
     metrics = evaluator.metrics(outputs) | {"ops": backend, "split": config.split}
     metrics["fallbacks"] = ops.fallbacks(device)
@@ -135,7 +144,8 @@ def _score_model(
         matches = _match(metrics, [record.truth for record in records], found, config.voc07)
 
     def write_report(folder: Path) -> None:
-        write_json(folder / "predictions.json", evaluator.results(outputs), indent=None)
+        if keep is None:
+            write_json(folder / "predictions.json", evaluator.results(outputs), indent=None)
         if isinstance(evaluator, DetectionEvaluator):
             report_detections(folder, matches, metrics, records)
         else:
@@ -162,7 +172,8 @@ def _match(
     voc07: bool,
 ) -> list[ImageMatches]:
     """Matches each image's boxes, and adds to `metrics` what validation does not compute."""
-    matches = [match_detections(*image) for image in zip(truths, detections, strict=True)]
+    images = zip(truths, detections, strict=True)
+    matches = [match_detections(*image) for image in images]
     metrics["best_f1"] = best_f1(curve(matches))
     threshold = judged_threshold(metrics)
     metrics["errors"] = error_breakdown([image.above(threshold) for image in matches])

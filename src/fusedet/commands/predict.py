@@ -22,11 +22,8 @@ from fusedet.errors import UserError
 from fusedet.ops.switch import Backend
 from fusedet.reports import pictures
 from fusedet.reports.console import progress_bar
-from fusedet.runs.folder import (
-    new_run,
-    replaced_atomically,
-    write_json,
-)
+from fusedet.runs.folder import new_run, replaced_atomically
+from fusedet.runs.growing_results import GrowingResults
 from fusedet.settings import Fraction, Settings, checked
 
 log = logging.getLogger(__name__)
@@ -56,7 +53,7 @@ class PredictionRun:
 
 
 def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> PredictionRun:
-    """Runs a model on image files, and writes what it finds to `run_dir`.
+    """Runs a model on image files, and writes what it finds to `run_dir` image by image.
 
     Args:
         values: The keys of `PredictConfig`.
@@ -65,37 +62,46 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
     config = checked(PredictConfig, values)
     if "model.postprocess.score_threshold" in overrides:
         raise UserError("model.postprocess.score_threshold is eval's. Use score_threshold=VALUE.")
-    with new_run(config.run_dir) as make_folder, ops.backend(config.ops):
+    with (
+        new_run(config.run_dir) as make_folder,
+        GrowingResults(make_folder) as files,
+        ops.backend(config.ops),
+    ):
         trained = open_checkpoint(config.ckpt, overrides, config.device)
         sources, categories = _sources(config, trained)
         device = trained.predictor.device
         backend = format_of(trained.stored.path) or ops.resolve_backend(device)
         log.info("Operators: %s, on %s.", backend, device.type)
-        entries = {s: {"id": s.image_id, "file_name": s.file_name} for s in sources}
         names = dict(zip(sources, picture_names(sources), strict=True))
-        classes, predicted = trained.predictor.classes, None
+        classes = trained.predictor.classes
+        results: list[dict[str, Any]] = []
+        images: list[dict[str, Any]] = []
+        written = 0
         with progress_bar(show=True) as bar, ops.FixedWeights():
             task = bar.add_task("Predicting", total=len(sources), note="")
             for source, outcome in _outcomes(sources, trained, config.score_threshold):
                 bar.advance(task)
+                images.append(entry := {"id": source.image_id, "file_name": source.file_name})
                 if isinstance(outcome, UserError):
                     log.warning("Skipped: %s", outcome)
-                    entries[source]["error"] = str(outcome)
-                    continue
-                if predicted is None:  # Only now is there something to write.
-                    predicted = PredictionRun(make_folder())
-                size, found = outcome
-                predicted.results += _results(source, found, classes, categories)
-                entries[source] |= {"height": size[0], "width": size[1]}
-                if config.draw:
-                    entries[source]["picture"] = name = f"{DRAWN_FOLDER}/{names[source]}"
-                    _draw(source.path, size, found, classes, predicted.run_dir / name)
-    if predicted is None:
-        raise UserError(f"source: no image could be read from {config.source}. Check the files.")
-    predicted.images = list(entries.values())
-    write_json(predicted.run_dir / "images.json", predicted.images)
-    write_json(predicted.run_dir / "predictions.json", predicted.results, indent=None)
-    return predicted
+                    entry["error"] = str(outcome)
+                    if not written:  # If no file can be read, no folder is made.
+                        continue
+                else:
+                    size, found = outcome
+                    results += (own := _results(source, found, classes, categories))
+                    files.add("predictions.json", own)
+                    entry |= {"height": size[0], "width": size[1]}
+                    if config.draw:
+                        entry["picture"] = name = f"{DRAWN_FOLDER}/{names[source]}"
+                        _draw(source.path, size, found, classes, files.folder / name)
+                files.add("images.json", images[written:])
+                written = len(images)
+        if not written:
+            raise UserError(
+                f"source: no image could be read from {config.source}. Check the files."
+            )
+    return PredictionRun(files.folder, results, images)
 
 
 def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source], dict[str, int]]:
@@ -114,18 +120,20 @@ def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source],
 def _outcomes(
     sources: Sequence[Source], trained: LoadedModel, score_threshold: float
 ) -> Iterator[tuple[Source, UserError | tuple[Size, Detections | Classification]]]:
-    """Each file's size and result, or why it has none."""
+    """Each file's size and result, or why it has none, in the files' order."""
     predictor, pending = trained.predictor, iter(sources)
     while batch := list(itertools.islice(pending, trained.data_config.batch_size)):
         images: dict[Source, DecodedImage] = {}
+        outcomes: dict[Source, UserError | tuple[Size, Detections | Classification]] = {}
         for source in batch:
             try:
                 images[source] = read_image(source.path, predictor.framing.size)
             except UserError as error:
-                yield source, error
+                outcomes[source] = error
         results = predictor.infer(list(images.values()), score_threshold) if images else []
         for (source, image), found in zip(images.items(), results, strict=True):
-            yield source, (image.size, found)
+            outcomes[source] = (image.size, found)
+        yield from ((source, outcomes[source]) for source in batch)
 
 
 def _results(

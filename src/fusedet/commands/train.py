@@ -24,9 +24,10 @@ from fusedet.runs.folder import (
     claim_run_dir,
     command_line,
     is_follower,
+    locked,
     write_json,
 )
-from fusedet.runs.resuming import ResumePoint, resumed_config, write_config
+from fusedet.runs.resuming import ResumePoint, resuming, write_config
 from fusedet.settings import with_overrides
 from fusedet.training import batch_size, loop, recipe
 from fusedet.training.assembly import make_task, new_model
@@ -43,8 +44,8 @@ log = logging.getLogger(__name__)
 
 def resume(run_dir: Path, overrides: Mapping[str, Any], **extras: Any) -> Run:
     """Continues a run from its last finished epoch, with `overrides` by dotted keys."""
-    values, point = resumed_config(run_dir, overrides)
-    return train(values, resumed=point, **extras)
+    with resuming(run_dir, overrides) as (values, point):
+        return train(values, resumed=point, **extras)
 
 
 def train(
@@ -100,6 +101,8 @@ def train(
         }
         values = with_overrides(values, settled)
         run_dir = claim_run_dir(config.run_dir) if resumed is None else resumed.run_dir
+        if resumed is None:
+            stack.enter_context(locked(run_dir))
         if not is_follower():
             write_config(run_dir, values)
         run_log.write_to(run_dir)

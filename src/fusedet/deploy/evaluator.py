@@ -1,7 +1,7 @@
 """Scoring a model's results on a split. Validation and `eval` both use it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -38,14 +38,24 @@ class Evaluator(ABC):
         self.records = data.splits[split]
 
     @torch.no_grad()
-    def run(self, predictor: Predictor, batches: Iterable[Batch]) -> dict[int, Any]:
-        """Runs the model on the split's batches, and gives the `Outputs`."""
+    def run(
+        self,
+        predictor: Predictor,
+        batches: Iterable[Batch],
+        keep: Callable[[list[dict[str, Any]]], None] | None = None,
+    ) -> dict[int, Any]:
+        """Runs the model on the split's batches, and gives the `Outputs`.
+
+        `keep` is called with each batch's `results`.
+        """
         outputs: dict[int, Any] = {}
         with ops.FixedWeights():
             for batch in batches:
                 images = render(to_device(batch, predictor.device).sources, self.framing.size)
                 found = self.infer(predictor.model, images)
-                outputs.update(zip(batch.indices.tolist(), found, strict=True))
+                outputs |= (new := dict(zip(batch.indices.tolist(), found, strict=True)))
+                if keep is not None:
+                    keep(self.results(new))
         return outputs
 
     def infer(self, model: Any, images: torch.Tensor) -> list[Any]:
@@ -80,7 +90,8 @@ class DetectionEvaluator(Evaluator):
 
     def metrics(self, outputs: Outputs) -> dict[str, Any]:
         truths = [self.records[index].truth for index in outputs]
-        return coco_metrics(truths, list(self.detections(outputs).values()), self.data.classes)
+        found = list(self.detections(outputs).values())
+        return coco_metrics(truths, found, self.data.classes)
 
     def results(self, outputs: Outputs) -> list[dict[str, Any]]:
         return to_results(self.data, self.split, self.detections(outputs))

@@ -10,6 +10,7 @@ from fusedet.errors import UserError, first_line, is_out_of_memory
 _LOST_WORKER = re.compile(r"DataLoader worker .*(killed|exited)|shared memory")
 _GPU_FAULT = re.compile(r"CUDA error|CUDNN_STATUS_EXECUTION_FAILED|CUBLAS_STATUS_EXECUTION_FAILED")
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|remote process exited")
+_FILE_FAULTS = (errno.EACCES, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE)
 
 
 @contextmanager
@@ -41,6 +42,8 @@ def _cure_for(error: Exception) -> str | None:
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"The disk is full ({error.filename or error.strerror}). Free some space."
+    if isinstance(error, OSError) and error.errno in _FILE_FAULTS:
+        return f"{error.filename or 'A file'}: {error.strerror}. Check the disk and permissions."
     if _LOST_RANK.search(str(error)):
         return "Another process of this run has stopped. Its own message says why."
     if _GPU_FAULT.search(str(error)):

@@ -13,11 +13,16 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+import filelock
+
 from fusedet.errors import UserError
 from fusedet.models.weights.files import checkpoint_path
 
+log = logging.getLogger(__name__)
+
 CONFIG_FILE = "config.yaml"
 
+_LOCK_FILE = ".lock"
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")
 
 
@@ -75,6 +80,26 @@ def claim_run_dir(asked: str | None) -> Path:
                 f"run_dir: {folder} cannot be made: {error.strerror}. Name another folder."
             ) from error
         return folder
+
+
+@contextmanager
+def locked(run_dir: Path) -> Iterator[None]:
+    """Keep other trainings out of a run's folder. The system frees a dead holder's lock."""
+    lock = filelock.FileLock(run_dir / _LOCK_FILE, timeout=0)
+    try:
+        if not is_follower():
+            lock.acquire()
+    except filelock.Timeout as error:
+        raise UserError(
+            f"{run_dir} is in use: another process is training there. Wait for it or stop it, or "
+            "resume a copy of the folder."
+        ) from error
+    except (OSError, NotImplementedError) as error:  # Some clusters mount without locks.
+        log.warning("%s cannot be locked (%s). Start no second training there.", run_dir, error)
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def command_line(verb: str, *arguments: str) -> str:
@@ -143,9 +168,14 @@ def replaced_atomically(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise UserError(f"{path} cannot be written: {error.strerror}. Check the disk.") from error
+        raise cannot_write(path, error) from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def cannot_write(path: Path, error: OSError) -> UserError:
+    return UserError(f"{path} cannot be written: {error.strerror}. Check the disk.")
 
 
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:

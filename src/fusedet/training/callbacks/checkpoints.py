@@ -12,9 +12,10 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from fusedet.data.coco_export import category_ids
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import FORMAT_VERSION, read_checkpoint
+from fusedet.models.weights.checkpoint import FORMAT_VERSION
 from fusedet.models.weights.files import CHECKPOINT_SECTION, checkpoint_path, read_tensor_file
 from fusedet.runs.folder import replaced_atomically, write_json
+from fusedet.runs.resuming import best_metrics
 from fusedet.training.tasks.base import Task
 from fusedet.training.tasks.loss_log import DIVERGENCE_CURE
 
@@ -58,8 +59,7 @@ class Checkpoints(lightning.pytorch.callbacks.Checkpoint):
         self.config = config
         self.ops_path = ops_path
         self._facts = facts or (lambda task: {})
-        best = checkpoint_path(run_dir, "best")
-        self.best: dict[str, Any] = read_checkpoint(best).metrics if best.is_file() else {}
+        self.best = best_metrics(run_dir)
         self._digest = ""
 
     def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:

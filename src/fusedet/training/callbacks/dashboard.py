@@ -3,7 +3,6 @@
 import io
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,11 @@ import lightning
 from lightning.pytorch.loggers import Logger
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
-from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from fusedet.data.loading.batches import Batch
 from fusedet.reports.pictures import contact_sheet
+from fusedet.training.callbacks.event_file import EventFile
 from fusedet.training.loggers import log_hyperparameters, log_scalars
 
 _NOT_HYPERPARAMETERS = ("run_dir", "resume", "logger")
@@ -33,7 +32,7 @@ class Dashboard(lightning.Callback):
         self.run_dir = run_dir
         self.hyperparameters = dict(hyperparameters)
         self.best = dict(best)
-        self._writer: SummaryWriter | None = None
+        self._writer: EventFile | None = None
         self._loggers: list[Logger] = []
         self._images, self._busy, self._waiting = 0, 0.0, 0.0
         self._idle_since = self._batch_started = 0.0
@@ -42,8 +41,8 @@ class Dashboard(lightning.Callback):
         self._loggers = trainer.loggers
         # What a killed run logged after its last checkpoint is dropped.
         purge_step = trainer.global_step + 1 if trainer.global_step else None
-        self._writer = SummaryWriter(str(self.run_dir), purge_step=purge_step, flush_secs=10)
-        # Not add_hparams, which files the score under a second run.
+        self._writer = EventFile(self.run_dir, purge_step)
+        # Not SummaryWriter.add_hparams, which files the score under a second run.
         # Without the experiment's own summary, TensorBoard puts the keys that differ first.
         if trainer.global_step == 0:
             for summary in hparams(self.hyperparameters, {})[1:]:
@@ -110,13 +109,11 @@ class Dashboard(lightning.Callback):
 
     def close(self) -> None:
         if self._writer is not None:
-            with suppress(OSError):  # On a full disk, the checkpoint's error is the one to show.
-                self._writer.close()
+            self._writer.close()
 
     def _scalars(self, scalars: Mapping[str, float], step: int) -> None:
-        assert self._writer is not None
-        for tag, value in scalars.items():
-            self._writer.add_scalar(tag, value, step)
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
+        self._add(Summary(value=values), step)
         for logger in self._loggers:
             log_scalars(logger, scalars, step)
 
@@ -128,8 +125,9 @@ class Dashboard(lightning.Callback):
         image["encoded_image_string"] = file.getvalue()
         self._add(Summary(value=[{"tag": tag, "image": image}]), step)
 
-    def _add(self, summary: Any, step: int | None = None) -> None:
-        self._writer.file_writer.add_summary(summary, step)  # type: ignore[union-attr]
+    def _add(self, summary: Any, step: int = 0) -> None:
+        assert self._writer is not None
+        self._writer.add_summary(summary, step)
 
 
 def hyperparameters_of(config: Mapping[str, Any], overridden: Collection[str]) -> dict[str, Any]:
