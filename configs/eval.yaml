@@ -7,6 +7,7 @@ defaults:
 ckpt: null
 split: val # val, test or train
 voc07: false # also report VOC07's 11-point AP
+max_dets: null # the detections of a class in an image that count; null is 100, or more for dense data
 ops: auto # auto, fused or reference
 run_dir: null # a new or empty folder; null makes a dated one under runs/
 

@@ -19,6 +19,7 @@ from fusedet.deploy.evaluator import EVALUATORS, DetectionEvaluator
 from fusedet.deploy.exported_model import format_of
 from fusedet.detection import Detections, GroundTruth
 from fusedet.detection.breakdown import error_breakdown
+from fusedet.detection.caps import report_max_dets
 from fusedet.detection.coco_metric import coco_metrics
 from fusedet.detection.curves import best_f1, curve
 from fusedet.detection.matching import ImageMatches, match_detections
@@ -96,7 +97,7 @@ def score(
             return _score_model(config, config.ckpt, overrides, keep)
     files = (Path(name or "").expanduser() for name in (config.predictions, config.annotations))
     truths, detections, classes = read_results(*files)
-    metrics = coco_metrics(truths, detections, classes) | {"ops": None}
+    metrics = coco_metrics(truths, detections, classes, config.max_dets) | {"ops": None}
     matches = _match(metrics, truths, detections, config.voc07)
     return metrics, lambda folder: report_detections(folder, matches, metrics)
 
@@ -136,6 +137,8 @@ def _score_model(
         outputs = evaluator.run(
             predictor, bar.track(itertools.islice(loader, count), count, task_id=task), keep
         )
+    if isinstance(evaluator, DetectionEvaluator):
+        evaluator.max_dets = config.max_dets
     metrics = evaluator.metrics(outputs) | {"ops": backend, "split": config.split}
     metrics["fallbacks"] = ops.fallbacks(device)
     records = [evaluator.records[index] for index in outputs]
@@ -172,8 +175,9 @@ def _match(
     voc07: bool,
 ) -> list[ImageMatches]:
     """Matches each image's boxes, and adds to `metrics` what validation does not compute."""
+    report_max_dets(metrics)
     images = zip(truths, detections, strict=True)
-    matches = [match_detections(*image) for image in images]
+    matches = [match_detections(*image, metrics["max_dets"]) for image in images]
     metrics["best_f1"] = best_f1(curve(matches))
     threshold = judged_threshold(metrics)
     metrics["errors"] = error_breakdown([image.above(threshold) for image in matches])

@@ -1,7 +1,7 @@
 """Opening the trained model that `ckpt` names, for `eval`, `predict` and `export`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ from fusedet.data import DetectionData
 from fusedet.data.config import DataConfig
 from fusedet.data.reading.dataset import load_data
 from fusedet.deploy import Predictor
-from fusedet.deploy.exported_model import root_digest
+from fusedet.deploy.exported_model import format_of, root_digest
 from fusedet.deploy.predictor import read_model
 from fusedet.detection import Postprocess
+from fusedet.detection.caps import CAP_KEYS, raise_caps
 from fusedet.errors import UserError
 from fusedet.models.weights.checkpoint import Checkpoint, restore_model
 from fusedet.settings import checked, with_overrides
@@ -30,13 +31,17 @@ class LoadedModel(NamedTuple):
     stored: Checkpoint
     data_config: DataConfig
     predictor: Predictor
+    fixed_keys: Collection[str] = ()
+    """The dotted keys that may not follow the data."""
 
     def read_split(self, split: str) -> DetectionData:
+        """Reads the data, and raises the model's caps on detections if that split needs more."""
         if self.data_config.root == _NO_DATA:
             raise UserError(f"{self.stored.path} names no data. Add data=folder data.root=PATH.")
-        return load_data(
-            self.data_config, [split], self.predictor.model.task, trained_on=self.stored
-        )
+        model = self.predictor.model
+        data = load_data(self.data_config, [split], model.task, trained_on=self.stored)
+        raise_caps(model, [record.truth for record in data.splits[split]], self.fixed_keys)
+        return data
 
 
 def check_changeable(overrides: Mapping[str, Any]) -> None:
@@ -76,6 +81,6 @@ def open_checkpoint(
             stored.config["data"]["root"] = data_config.absolute_root
         model.set_postprocess(values["model"]["postprocess"])
         log.info("Model: %s, at %dx%d px.", stored.path, *stored.image_size)
-    return LoadedModel(
-        stored, data_config, Predictor(model, stored.classes, data_config.framing, device)
-    )
+    predictor = Predictor(model, stored.classes, data_config.framing, device)
+    nms_is_inside = format_of(stored.path) and model.metadata.get("nms")
+    return LoadedModel(stored, data_config, predictor, CAP_KEYS if nms_is_inside else [*overrides])

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -101,7 +102,21 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
             raise UserError(
                 f"source: no image could be read from {config.source}. Check the files."
             )
+        _warn_if_capped(trained.predictor.model, results)
     return PredictionRun(files.folder, results, images)
+
+
+def _warn_if_capped(model: Any, results: Sequence[Mapping[str, Any]]) -> None:
+    if model.task != "detect":
+        return
+    caps = model.postprocess
+    per_image = Counter(result["image_id"] for result in results)
+    if full := sum(count == caps.max_detections for count in per_image.values()):
+        log.warning(
+            "%d of the images reached model.postprocess.max_detections=%d, and may hold more "
+            "objects. Raise it, and model.postprocess.candidates_per_class=%d with it.",
+            *(full, caps.max_detections, caps.candidates_per_class),
+        )
 
 
 def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source], dict[str, int]]:

@@ -12,6 +12,7 @@ from lightning.pytorch.loggers import Logger
 from fusedet import ops
 from fusedet.data import DetectionData
 from fusedet.data.reading.dataset import load_data
+from fusedet.detection.caps import CAP_KEYS, raise_caps
 from fusedet.errors import UserError, config_section
 from fusedet.models.build import task_of
 from fusedet.models.weights.checkpoint import Checkpoint
@@ -80,6 +81,8 @@ def train(
             trainer.fit_loop.max_epochs = config.trainer.max_epochs
             recipe.warn_of_clashes(config.data, data)
         model, model_config, facts = new_model(config, data, resuming=last is not None)
+        truths = [record.truth for split in data.splits.values() for record in split]
+        caps = raise_caps(model, truths, CAP_KEYS if resumed else overridden)
         if config.trainer.sync_batchnorm:
             config = _synchronized(config, trainer, model)
         backend = prepare_operators(trainer)
@@ -99,7 +102,7 @@ def train(
             "trainer.precision": trainer.precision,
             "teacher": config.teacher and str(Path(config.teacher).expanduser().absolute()),
         }
-        values = with_overrides(values, settled)
+        values = with_overrides(values, settled | caps)
         run_dir = claim_run_dir(config.run_dir) if resumed is None else resumed.run_dir
         if resumed is None:
             stack.enter_context(locked(run_dir))

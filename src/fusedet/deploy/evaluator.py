@@ -75,6 +75,8 @@ class DetectionEvaluator(Evaluator):
     """COCO's mAP."""
 
     headline: ClassVar = {"map": "mAP", "map50": "mAP50"}
+    max_dets: int | None = None
+    """As in `coco_metrics`."""
 
     def detections(self, outputs: Outputs) -> dict[int, Detections]:
         """The outputs in original pixels and under the data's labels."""
@@ -91,7 +93,7 @@ class DetectionEvaluator(Evaluator):
     def metrics(self, outputs: Outputs) -> dict[str, Any]:
         truths = [self.records[index].truth for index in outputs]
         found = list(self.detections(outputs).values())
-        return coco_metrics(truths, found, self.data.classes)
+        return coco_metrics(truths, found, self.data.classes, self.max_dets)
 
     def results(self, outputs: Outputs) -> list[dict[str, Any]]:
         return to_results(self.data, self.split, self.detections(outputs))

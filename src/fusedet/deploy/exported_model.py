@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor, nn
 
 from fusedet.data.loading.render import denormalized
-from fusedet.detection.postprocess import unpadded
+from fusedet.detection.postprocess import Postprocess, unpadded
 from fusedet.detection.structures import Classification, Detections
 from fusedet.errors import UserError, first_line
 from fusedet.models.build import build_postprocess
@@ -66,8 +66,10 @@ class ExportedModel(nn.Module):
     def set_postprocess(self, config: Mapping[str, Any]) -> None:
         """Replaces `model.postprocess`, which only a file without NMS allows."""
         if not self.metadata.get("nms"):
-            self._postprocess = build_postprocess(config)
-        elif config != self.metadata["postprocess"]:
+            self.postprocess = build_postprocess(config)
+        elif config == self.metadata["postprocess"]:  # whose own class may not be installed
+            self.postprocess = Postprocess(**{key: config[key] for key in Postprocess.model_fields})
+        else:
             raise UserError(
                 f"model.postprocess is fixed in {self.path}. Export it again with those settings, "
                 "or with nms=false."
@@ -93,7 +95,7 @@ class ExportedModel(nn.Module):
             return Classification.ranked(outputs[0])
         if not self.metadata["nms"]:
             size = (images.shape[2], images.shape[3])
-            return self._postprocess.with_threshold(score_threshold)(outputs[0], outputs[1], size)
+            return self.postprocess.with_threshold(score_threshold)(outputs[0], outputs[1], size)
         lowest = self.metadata["postprocess"]["score_threshold"]
         if score_threshold is not None and score_threshold < lowest:
             raise UserError(

@@ -7,11 +7,12 @@ import torch
 from numpy.typing import NDArray
 
 from fusedet.detection import boxes
+from fusedet.detection.caps import max_dets_for
 from fusedet.detection.structures import Detections, GroundTruth
 
 MIN_IOU = 0.5
-_MAX_PER_CLASS = 100
 NO_OBJECT = -1
+_ROWS_AT_ONCE = 256
 
 
 class ImageMatches(NamedTuple):
@@ -42,10 +43,13 @@ class ImageMatches(NamedTuple):
         return ImageMatches(self.object_boxes, self.object_labels, *(c[kept] for c in self[2:]))
 
 
-def match_detections(truth: GroundTruth, found: Detections) -> ImageMatches:
+def match_detections(
+    truth: GroundTruth, found: Detections, max_dets: int | None = None
+) -> ImageMatches:
     """Match one image's detections to its objects, best score first.
 
-    Crowds and difficult objects need not be found, and the detections on them are ignored.
+    Crowds and difficult objects need not be found, and the detections on them are ignored. So are
+    those of a class after its best `max_dets`, which by default follows this image's objects.
     """
     order = found.scores.argsort(descending=True, stable=True)
     corners, scores, labels = (column[order].numpy() for column in found)
@@ -54,21 +58,32 @@ def match_detections(truth: GroundTruth, found: Detections) -> ImageMatches:
     objects = assign(overlap[:, ~ignored])
     unmatched = overlap[:, ignored] * (objects == NO_OBJECT)[:, None]
     counted = assign(unmatched, reusable=truth.crowd[ignored]) == NO_OBJECT
-    for label in np.flatnonzero(np.bincount(labels) > _MAX_PER_CLASS):
-        counted[np.flatnonzero(labels == label)[_MAX_PER_CLASS:]] = False
+    counted &= within_cap(labels, max_dets or max_dets_for([truth]))
     detections = (column[counted] for column in (corners, scores, labels, objects))
     return ImageMatches(truth.boxes[~ignored], truth.labels[~ignored], *detections)
+
+
+def within_cap(labels: NDArray[Any], max_dets: int) -> NDArray[Any]:
+    """Mask [D] of the first `max_dets` detections of each class."""
+    kept = np.ones(len(labels), dtype=bool)
+    for label in np.flatnonzero(np.bincount(labels) > max_dets):
+        kept[np.flatnonzero(labels == label)[max_dets:]] = False
+    return kept
 
 
 def overlaps(
     found: NDArray[Any], objects: NDArray[Any], crowd: NDArray[Any] | None = None
 ) -> NDArray[Any]:
     """IoU [D, M]. With a crowd, it is the share of the detection that lies inside."""
-    a, b = torch.tensor(found).double()[:, None], torch.tensor(objects).double()
-    if crowd is None:
-        return boxes.iou(a, b).numpy()
-    inside = (boxes.intersection(a, b) / boxes.area(a)).nan_to_num()
-    return np.where(crowd, inside.numpy(), boxes.iou(a, b).numpy())
+    table, b = np.empty((len(found), len(objects))), torch.tensor(objects).double()
+    for start in range(0, len(found), _ROWS_AT_ONCE):  # Each step has temporaries of its size.
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        a = torch.tensor(found[rows]).double()[:, None]
+        table[rows] = boxes.iou(a, b).numpy()
+        if crowd is not None:
+            inside = boxes.intersection(a, b[crowd]) / boxes.area(a)
+            table[rows, crowd] = inside.nan_to_num().numpy()
+    return table
 
 
 def assign(overlap: NDArray[Any], reusable: NDArray[Any] | None = None) -> NDArray[Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from fusedet.detection.caps import CAP_KEYS
 from fusedet.errors import UserError
 from fusedet.models.weights.checkpoint import Checkpoint, read_checkpoint
 from fusedet.models.weights.files import checkpoint_path
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 _CHANGEABLE = (
     "resume", "trainer", "ops", "cuda_graph", "patience", "logger", "teacher",
     "data.root", "data.batch_size", "data.workers", "data.cache_gb", "data.decode",
-    "data.train", "data.val", "data.test",
+    "data.train", "data.val", "data.test", *CAP_KEYS,
 )  # fmt: skip
 
 

@@ -90,6 +90,7 @@ class EvalConfig(Settings):
     annotations: str | None = None
     split: Literal["val", "test", "train"]
     voc07: bool = False
+    max_dets: PositiveInt | None = None
     ops: Backend
     run_dir: str | None
     trainer: TrainerConfig

@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning
 
+from fusedet.detection.caps import report_max_dets
 from fusedet.reports.console import progress_bar
 from fusedet.training.run_length import run_length
 
@@ -20,6 +21,7 @@ class Reporter(lightning.Callback):
         self._training = self._bar.add_task("", note="", visible=False)
         self._validation = self._bar.add_task("Validating", note="", visible=False)
         self._epochs, self._epoch_started = 0, 0.0
+        self._validated = False
 
     def setup(self, trainer: lightning.Trainer, task: Any, stage: str) -> None:
         self._bar.start()
@@ -62,6 +64,9 @@ class Reporter(lightning.Callback):
 
     def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
         self._bar.update(self._validation, visible=False)
+        if not self._validated:
+            report_max_dets(task.metrics)
+        self._validated = True
 
     def _epoch_title(self, trainer: lightning.Trainer) -> str:
         return f"Epoch {trainer.current_epoch + 1:{len(str(self._epochs))}}/{self._epochs}"
