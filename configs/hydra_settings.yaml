@@ -12,13 +12,3 @@ hydra:
   callbacks:
     launcher_check:
       _target_: fusedet.cli.launcher_check.LauncherCheck
-  help:
-    template: |
-      Usage: fusedet ${hydra.job.config_name} [-m] key=value ...
-
-      Groups, chosen with group=option:
-
-      $APP_CONFIG_GROUPS
-      Keys, set with key=value:
-
-      $CONFIG

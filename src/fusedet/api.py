@@ -30,8 +30,8 @@ StrPath = str | os.PathLike[str]
 
 
 def train(
-    model: str | None = None,
-    data: StrPath | None = None,
+    model: StrPath | None = None,
+    data: StrPath | Sequence[StrPath] | None = None,
     epochs: int | None = None,
     run_dir: StrPath | None = None,
     *,
@@ -45,8 +45,10 @@ def train(
     """Trains a model, and returns the run: its `metrics`, its `best` checkpoint and its `dir`.
 
     Args:
-        model: A zoo entry, or a model in `config_dir`. The default is "ssd_resnet".
-        data: A folder of labelled images, or the name of a data config. The default is "shapes".
+        model: A zoo entry, a YAML file, or a model in `config_dir`. The default is "ssd_resnet",
+            or that of the run which `overrides={"model.pretrained": RUN}` fine-tunes.
+        data: A folder of labelled images, a list of them, or the name of a data config. The
+            default is "shapes".
         epochs: The default is that of the model's recipe for this data.
         run_dir: A new or empty folder. The default is a dated one under runs/.
         resume: The folder of a run to continue.
@@ -80,7 +82,7 @@ def train(
 
 def evaluate(
     model: StrPath,
-    data: StrPath | None = None,
+    data: StrPath | Sequence[StrPath] | None = None,
     split: Literal["val", "test", "train"] = "val",
     run_dir: StrPath | None = None,
     *,
@@ -91,7 +93,7 @@ def evaluate(
 
     Args:
         model: A checkpoint, a run's folder, or an exported ONNX or pt2 file.
-        data: A folder of labelled images. The default is the data that a checkpoint was trained on.
+        data: A folder of labelled images, or a list of them. The default is the checkpoint's.
         split: The split to score.
         run_dir: A new or empty folder for metrics, predictions and pictures. Without one, nothing
             is written.
@@ -139,10 +141,10 @@ def _as_guest(verbose: bool) -> Iterator[None]:
         yield
 
 
-def _data_keys(data: StrPath | None, *config_dirs: Path) -> dict[str, Any]:
+def _data_keys(data: StrPath | Sequence[StrPath] | None, *config_dirs: Path) -> dict[str, Any]:
     """A folder of that name goes before a data config."""
     is_config = isinstance(data, str) and has_config(f"data/{data}", config_dirs)
-    if data is None or (is_config and not Path(data).is_dir()):
+    if data is None or (is_config and not Path(str(data)).is_dir()):
         return {"data": data}
     return {"data": "folder", "data.root": data}
 

@@ -95,8 +95,8 @@ def test_stages_that_do_not_match_stay_random_and_are_listed(tmp_path, caplog):
     assert "nothing that fits backbone.layer2, backbone.layer3, which" in caplog.text
 
 
-@pytest.mark.parametrize("classes", [["cat", "dog"], ["dog", "cat"]])
-def test_a_detectors_predictors_are_taken_only_for_its_own_classes(tmp_path, classes):
+@pytest.mark.parametrize("classes", [["cat", "dog"], ["dog", "cat"], []])
+def test_a_detectors_predictors_are_taken_if_the_classes_are_named(tmp_path, classes):
     weights = {f"model.{k}": v for k, v in model_of("ssd_resnet_spp").state_dict().items()}
     torch.save(
         {"state_dict": weights, "fusedet": {"classes": ["cat", "dog"], "config": {"model": {}}}},
@@ -104,7 +104,7 @@ def test_a_detectors_predictors_are_taken_only_for_its_own_classes(tmp_path, cla
     )
     changed = changed_parts(model_of("ssd_resnet_spp"), tmp_path / "a.ckpt", classes)
     assert changed >= {"backbone.layer3", "neck.layers", "head.summary"}
-    assert ("head.predictors" in changed) == (classes == ["cat", "dog"])
+    assert ("head.predictors" in changed) == bool(classes)
 
 
 def test_a_larger_image_size_keeps_the_levels_that_the_checkpoint_has(tmp_path, caplog):

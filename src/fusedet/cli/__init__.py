@@ -2,12 +2,14 @@
 
 import gc
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 
 import fusedet
 from fusedet.cli.console import set_up_console
+from fusedet.cli.help import COMMON_KEYS, help_text
 from fusedet.errors import UserError, printable
 
 VERBS = {
@@ -35,19 +37,39 @@ def main(arguments: Sequence[str] | None = None) -> None:
         arguments: The verb, then its arguments. The default is the process's command line.
     """
     verb, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if verb in ("-h", "--help", "--version"):
-        print(fusedet.__version__ if verb == "--version" else USAGE)
-        return
     try:
-        if verb not in VERBS:
+        if verb in ("-h", "--help", "--version"):
+            _print_help(fusedet.__version__ if verb == "--version" else USAGE)
+        elif verb not in VERBS:
             raise UserError(f"there is no verb {verb!r}.\n{USAGE}")
-        set_up_console()
-        _import_without_gc(f"fusedet.cli.{verb.replace('-', '_')}").main(rest)
+        elif verb in COMMON_KEYS and {"-h", "--help"} & set(rest):
+            _print_help(help_text(verb, VERBS[verb], rest))
+        else:
+            set_up_console()
+            try:
+                _import_without_gc(f"fusedet.cli.{verb.replace('-', '_')}").main(rest)
+            finally:
+                sys.stdout.flush()
+    except BrokenPipeError:
+        _discard_output()
+        sys.exit(141)  # as after SIGPIPE
     except UserError as error:
         print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _print_help(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # Its reader, such as `head`, has seen enough.
+        _discard_output()
+
+
+def _discard_output() -> None:
+    """Python flushes once more as it exits, and would print that error."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _import_without_gc(name: str) -> ModuleType:

@@ -20,6 +20,7 @@ from fusedet.cli import sweep
 from fusedet.cli.console import quiet_libraries, set_up_console
 from fusedet.cli.launcher_check import LauncherRefusal
 from fusedet.cli.quoting import quote_path, quoted_text
+from fusedet.cli.shorthands import spelled_out
 from fusedet.commands.compose import Job, make_job
 from fusedet.commands.hydra_errors import EXTRAS, explain
 from fusedet.errors import UserError
@@ -33,6 +34,7 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
     quiet_libraries(is_follower())
     sweeping = bool({"-m", "--multirun"} & set(arguments))
     arguments = ["recipe=none" if a == "~schedule" else a for a in arguments]  # as released
+    arguments = spelled_out(verb, arguments, sweeping)
     quoted = [quote_path(argument, sweeping) for argument in arguments]
     if sweeping:
         asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]

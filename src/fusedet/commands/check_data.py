@@ -1,5 +1,6 @@
 """`check-data`: showing how a data set is understood."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +14,10 @@ from fusedet.data import DetectionData, Record
 from fusedet.data.coco_export import to_coco
 from fusedet.data.config import DataConfig
 from fusedet.data.reading.dataset import load_data
+from fusedet.data.reading.folder import existing_folder
 from fusedet.models import Detector
 from fusedet.models.build import build_model, task_of
+from fusedet.models.weights.checkpoint import pretrained_run
 from fusedet.reports import pictures
 from fusedet.reports.anchors import fitted_well, report_poor_fits, sample_boxes
 from fusedet.runs.folder import (
@@ -51,9 +54,11 @@ def check_data(
     config = checked(DataConfig, values["data"] | {"batch_size": 1}, "data")
     with new_run(values["run_dir"]) as make_folder:
         required = ("train",) if config.kind in ("folder", "shapes") else ("train", "val")
-        data = load_data(config, required, task_of(values["model"]), all_problems=True)
+        source = pretrained_run(values["model"].get("pretrained"))
+        task = task_of(values["model"])
+        data = load_data(config, required, task, all_problems=True, pretrained=source)
         reports = _counted(data)
-        if task_of(values["model"]) == "detect":
+        if task == "detect":
             values = recipe.follow_data(values, data, overridden)
             config = checked(DataConfig, values["data"] | {"batch_size": 1}, "data")
             recipe.warn_of_clashes(config, data)
@@ -64,11 +69,10 @@ def check_data(
             report_poor_fits(model, boxes, config.image_size)
             _add_sizes(list(reports.values()), data.splits["train"], model, config)
         run_dir = make_folder()
-    root = Path(config.root or config.shapes.folder(not isinstance(model, Detector))).expanduser()
+    roots = config.roots or [config.shapes.folder(task == "classify")]
+    root = Path(os.path.commonpath([existing_folder(root) for root in roots]))
     for split, records in data.splits.items():
-        write_json(
-            run_dir / f"{split}.coco.json", to_coco(data, split, root.absolute()), indent=None
-        )
+        write_json(run_dir / f"{split}.coco.json", to_coco(data, split, root), indent=None)
         shown = np.linspace(0, len(records) - 1, min(len(records), _PICTURED)).round().astype(int)
         with replaced_atomically(run_dir / f"{split}.png") as file:
             pictures.contact_sheet([_picture(records[i], data.classes) for i in shown]).save(

@@ -1,9 +1,9 @@
 """A verb's composed config, as the commands take it."""
 
 import logging
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -17,7 +17,17 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fusedet.commands.hydra_errors import explain
+from fusedet.commands.own_configs import (
+    OWN_OPTION,
+    fine_tuning_option,
+    is_yaml,
+    literal,
+    model_file_option,
+)
+from fusedet.commands.spellings import check_spellings
 from fusedet.errors import UserError
+from fusedet.models.build import task_of
+from fusedet.models.weights.checkpoint import pretrained_run
 from fusedet.training.config import CONFIGS
 from fusedet.training.hydra_configs import compose
 
@@ -67,12 +77,55 @@ def make_job(config: DictConfig, overridden: Iterable[str], runtime: Any) -> Job
         for name in re.split(r"[./]", key):
             value = value.get(name) if isinstance(value, dict) else None
         overrides[key] = value
-    # A config that inherits a zoo entry goes by its own file's name.
     model = values.get("model", {})
-    if "model.name" not in overrides and has_config(f"model/{model.get('name')}"):
+    if not isinstance(model, dict):
+        raise UserError(f"model={model!r}: it must be a zoo entry's name, or a YAML file.")
+    # A config that inherits a zoo entry goes by its own file's name.
+    named = "model.name" in overrides or OWN_OPTION.fullmatch(runtime.choices.get("model") or "")
+    if not named and has_config(f"model/{model.get('name')}"):
         model["name"] = runtime.choices["model"]
+    recipe = runtime.choices.get("model/recipe")
+    if recipe and recipe != model.get("name"):
+        model["recipe"] = recipe
+    _take_preprocessing(values, overrides, runtime)
     _check_recipe(values, overrides, runtime)
     return Job(values, overrides)
+
+
+def _take_preprocessing(values: dict[str, Any], overrides: dict[str, Any], runtime: Any) -> None:
+    """Shows a fine-tuned model its images as it knows them, unless the user says otherwise."""
+    run = pretrained_run(values.get("model", {}).get("pretrained"))
+    if run is None or task_of(run.config["model"]) != task_of(values["model"]):
+        return
+    # A user's own config names a value by changing it from the default, or from the recipe's.
+    own_config = "experiment" in overrides or not has_config(f"data/{runtime.choices['data']}")
+    defaults = yaml.safe_load((resources.files(CONFIGS) / "data/folder.yaml").read_bytes())
+    recipe = values["follow_data"] if isinstance(values.get("follow_data"), dict) else {}
+    for key in _PREPROCESSING:
+        changed = values["data"].get(key) not in (defaults[key], recipe.get(key))
+        if f"data.{key}" not in overrides and not (own_config and changed):
+            stored = run.config["data"].get(key, defaults[key])
+            values["data"][key] = overrides[f"data.{key}"] = stored
+
+
+def implied_model(
+    verb: str, settings: Mapping[str, Any], sources: Sequence[object], folders: Sequence[Path]
+) -> str | None:
+    """The option for the architecture of the runs in `sources`, unless a model is named."""
+    if not any(sources) or verb not in ("train", "check-data", "ab"):
+        return None
+    if {"model", "resume", "ckpt"} & settings.keys():
+        return None
+    if experiment := settings.get("experiment"):
+        with suppress(HydraException):  # The real composition explains it.
+            chosen = [f"experiment={experiment}", *_search_path(folders)]
+            if compose(verb, chosen)[1].choices["model"] != compose(verb, [])[1].choices["model"]:
+                return None
+    return fine_tuning_option(sources, list(settings))
+
+
+def _search_path(folders: Iterable[Path]) -> list[str]:
+    return [f"hydra.searchpath=[{quoted_text(f'file://{f.absolute()}')}]" for f in folders]
 
 
 def is_group(key: str) -> bool:
@@ -104,17 +157,26 @@ def _check_recipe(values: Mapping[str, Any], overrides: Mapping[str, Any], runti
 
 def compose_job(verb: str, settings: Mapping[str, Any], config_dir: Path | None = None) -> Job:
     """Composes a verb's config from Python values, by the keys of the command line."""
+    check_spellings(verb, settings)
+    folders = [config_dir] if config_dir else []
     groups = {k: v for k, v in settings.items() if is_group(k) and not isinstance(v, Mapping)}
-    arguments = [f"{key}={quoted_text(str(option))}" for key, option in groups.items()]
-    if config_dir is not None:
-        arguments.append(f"hydra.searchpath=[{quoted_text(f'file://{config_dir.absolute()}')}]")
+    options, model = dict(groups), settings.get("model")
+    if is_yaml(model):
+        options["model"] = model_file_option(settings["model"], settings)
+    else:
+        nested = model.get("pretrained") if isinstance(model, Mapping) else None
+        named = {k: v for k, v in settings.items() if k != "model" or k in groups}
+        if option := implied_model(verb, named, [named.get("model.pretrained", nested)], folders):
+            options["model"] = option
+    arguments = [f"{key}={quoted_text(str(option))}" for key, option in options.items()]
+    arguments += _search_path(folders)
     try:
         config, runtime = compose(verb, arguments)
         values = dict(
             _by_dotted_keys({k: v for k, v in settings.items() if k not in groups}, config)
         )
         for key, value in values.items():  # The commands refuse a key that they do not know.
-            OmegaConf.update(config, key, _literal(value), merge=False, force_add=True)
+            OmegaConf.update(config, key, literal(value), merge=False, force_add=True)
         return make_job(config, [*groups, *values], runtime)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(explain(error, verb, arguments)) from error
@@ -132,13 +194,4 @@ def _by_dotted_keys(settings: Mapping[str, Any], config: DictConfig) -> Iterator
 
 def quoted_text(text: str) -> str:
     """Any text as a value in Hydra's grammar."""
-    return QuotedString(_literal(text), Quote.single).with_quotes()
-
-
-def _literal(value: Any) -> Any:
-    """A value that OmegaConf takes as it is, without reading `${...}` in it."""
-    if isinstance(value, Mapping):
-        return {key: _literal(entry) for key, entry in value.items()}
-    if isinstance(value, list | tuple):
-        return [_literal(entry) for entry in value]
-    return os.fspath(value).replace("${", "\\${") if isinstance(value, str | os.PathLike) else value
+    return QuotedString(literal(text), Quote.single).with_quotes()

@@ -11,6 +11,7 @@ from fusedet.deploy import export
 from fusedet.deploy.export.self_check import BATCH_SIZES, Agreement
 from fusedet.deploy.exported_model import format_of, root_digest
 from fusedet.errors import UserError
+from fusedet.models.weights.checkpoint import packed_history
 from fusedet.runs.folder import (
     new_run,
     replaced_atomically,
@@ -53,6 +54,8 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
             "category_ids": stored.category_ids,
         }
         more["val_fraction"] = stored.config["data"]["val_fraction"]
+        if "val" in stored.split_history.values():
+            more["split_history"] = packed_history(stored.split_history)
         more["data_root_digest"] = root_digest(stored.config["data"]["root"])
         exported = export.export(trained.predictor, config.format, config.nms, images, more)
         log.info("%s", _describe(exported.agreement))

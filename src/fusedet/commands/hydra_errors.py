@@ -9,6 +9,7 @@ import yaml
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
+from fusedet.commands.own_configs import OWN_OPTION
 from fusedet.training.hydra_configs import compose
 
 # The groups that need a plugin, with the extra that brings it.
@@ -30,9 +31,13 @@ def explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
         if group in ("hydra/sweeper", "hydra/launcher"):
             extra = EXTRAS["search" if "sweeper" in group else "launcher"]
             return f"Hydra's plugin {option} is not installed. Run: pip install '.[{extra}]'"
-        return f"{group}={option} does not exist. Choose from: {', '.join(error.options)}."
+        options = ", ".join(name for name in error.options if not OWN_OPTION.fullmatch(name))
+        other = {"data": ", or give a folder's path", "model": ", or give a YAML file"}
+        return f"{group}={option} does not exist. Choose from: {options}{other.get(group, '')}."
     if unknown := re.match(r"Could not override '([^']+)'", first_line):
-        close = difflib.get_close_matches(unknown[1], _known_keys(verb, arguments), n=1)
+        known = known_keys(verb, arguments)
+        close = [key for key in known if key.endswith(f".{unknown[1]}")]
+        close += difflib.get_close_matches(unknown[1], known, n=1)
         hint = f"Did you mean {close[0]}? " if close else ""
         if unknown[1].startswith("trainer."):
             hint += f"Another argument of Lightning's Trainer needs a plus: +{unknown[1]}=VALUE. "
@@ -42,10 +47,12 @@ def explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
     return f"{first_line} (--help lists the keys.)"
 
 
-def _known_keys(verb: str, arguments: Sequence[str]) -> list[str]:
+def known_keys(verb: str, arguments: Sequence[str]) -> list[str]:
     """The keys of the config with the groups that the user chose."""
     groups = [
-        a for a in arguments if re.fullmatch(r"(model(/\w+)?|data|optim|trainer|experiment)=\w+", a)
+        a
+        for a in arguments
+        if re.fullmatch(r"(model(/\w+)?|data|optim|trainer|experiment)=[\w-]+", a)
     ]
     try:
         config, _ = compose(verb, groups)

@@ -15,7 +15,7 @@ from fusedet.data.reading.dataset import load_data
 from fusedet.detection.caps import CAP_KEYS, raise_caps
 from fusedet.errors import UserError, config_section
 from fusedet.models.build import task_of
-from fusedet.models.weights.checkpoint import Checkpoint
+from fusedet.models.weights.checkpoint import Checkpoint, pretrained_run
 from fusedet.nn import synchronize_norms
 from fusedet.runs.faults import faults_explained
 from fusedet.runs.folder import (
@@ -153,7 +153,9 @@ def _synchronized(config: TrainConfig, trainer: lightning.Trainer, model: Any) -
 
 
 def _training_data(config: TrainConfig, last: Checkpoint | None) -> DetectionData:
-    data = load_data(config.data, ("train", "val"), task_of(config.model), resumed=last)
+    source = None if last else pretrained_run(config.model.get("pretrained"))
+    task = task_of(config.model)
+    data = load_data(config.data, ("train", "val"), task, resumed=last, pretrained=source)
     if last is not None and last.classes != data.classes:
         raise UserError(
             f"{config.data.root} has the classes {data.classes}, but the run was started on "

@@ -28,9 +28,15 @@ def _none_for_auto(value: Any) -> Any:
     return None if value == "auto" else value
 
 
+def _as_folders(value: Any) -> Any:
+    if not all(isinstance(v, str | None) for v in (value if isinstance(value, list) else [value])):
+        raise ValueError("it must be a folder's path, or several as [A,B]")
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
 class DataConfig(Selection):
     kind: Literal["folder", "shapes", "coco", "voc"]
-    root: str | None = None
+    root: Annotated[str | list[str] | None, BeforeValidator(_as_folders)] = None
     format: str = "auto"
     train: SplitFiles = SplitFiles()
     val: SplitFiles = SplitFiles()
@@ -51,6 +57,8 @@ class DataConfig(Selection):
             raise ValueError("data.root is set, but data=shapes is generated. Add data=folder")
         if self.kind != "shapes" and not self.root:
             raise ValueError(f"data={self.kind} needs the data set's folder. Add data.root=PATH")
+        if self.kind != "folder" and isinstance(self.root, list):
+            raise ValueError(f"data={self.kind} is one folder. To join several, use data=folder")
         if self.named_splits and self.kind != "folder":
             raise ValueError(
                 f"data={self.kind} has its own splits. To name others, use data=folder"
@@ -62,8 +70,14 @@ class DataConfig(Selection):
         return {split: files for split in SPLITS if (files := getattr(self, split)) != SplitFiles()}
 
     @property
-    def absolute_root(self) -> str | None:
-        return self.root and str(Path(self.root).expanduser().absolute())
+    def roots(self) -> list[Path]:
+        given = [self.root] if isinstance(self.root, str) else self.root or []
+        return [Path(root).expanduser().absolute() for root in given]
+
+    @property
+    def absolute_root(self) -> str | list[str] | None:
+        roots = [str(root) for root in self.roots]
+        return roots if len(roots) > 1 else next(iter(roots), None)
 
     @property
     def training_size(self) -> Size:

@@ -51,6 +51,9 @@ class DetectionData:
         problems: Messages about what was skipped or repaired, each with its location.
         tally: The number of problems of each kind.
         early: Whether it was read by the rules of fusedet 0.2.
+        unsplit: If it joins folders, the training images of each that has no validation split.
+        history: Which images were trained on or held out, by this run and those that it
+            fine-tunes. See `hold_out_validation`.
     """
 
     format: str
@@ -61,6 +64,14 @@ class DetectionData:
     problems: list[str] = field(default_factory=list)
     tally: Counter[str] = field(default_factory=Counter)
     early: bool = False
+    unsplit: list[list[Record]] | None = None
+    history: dict[str, str] = field(default_factory=dict)
+
+    def unsplit_folders(self) -> list[list[Record]]:
+        """The training images of each folder that has no validation split."""
+        if self.unsplit is not None:
+            return self.unsplit
+        return [self.splits["train"]] if self.splits.keys() & {"train", "val"} == {"train"} else []
 
     def digest(self) -> str:
         """Hash the images' file names, to identify the data set in any folder or split.

@@ -14,7 +14,7 @@ from fusedet.detection.postprocess import Postprocess, unpadded
 from fusedet.detection.structures import Classification, Detections
 from fusedet.errors import UserError, first_line
 from fusedet.models.build import build_postprocess
-from fusedet.models.weights.checkpoint import Checkpoint
+from fusedet.models.weights.checkpoint import Checkpoint, unpacked_history
 
 Format = Literal["onnx", "pt2"]
 
@@ -26,7 +26,7 @@ def format_of(path: Path) -> Any:
     return next((name for name in get_args(Format) if path.suffix.lower() == f".{name}"), None)
 
 
-def root_digest(root: str | None) -> str:
+def root_digest(root: str | list[str] | None) -> str:
     """Lets a file recognise the folder that it was trained on, without naming it."""
     return hashlib.sha256(str(root).encode(errors="replace")).hexdigest()[:16]
 
@@ -84,7 +84,8 @@ class ExportedModel(nn.Module):
         model = {"task": self.task, "postprocess": stated.get("postprocess", {})}
         config, digest = {"data": data, "model": model}, stated.get("data_digest", "")
         ids = stated.get("category_ids", {})
-        return Checkpoint(self.path, config, stated["classes"], digest, {}, 0, {}, ids)
+        history = unpacked_history(stated.get("split_history", {}))
+        return Checkpoint(self.path, config, stated["classes"], digest, {}, 0, {}, ids, 0, history)
 
     def infer(
         self, images: Tensor, score_threshold: float | None = None

@@ -32,6 +32,8 @@ class ModelSettings(Settings):
     pretrained: Any = False
     partial_weights: bool = False
     weights: WeightsRecord = WeightsRecord()
+    recipe: str | None = None
+    """Filled in by a run if it is not `name`, so that fine-tuning finds it."""
     backbone: dict[str, Any]
     head: dict[str, Any]
 

@@ -30,6 +30,10 @@ def fit_anchors(model: Detector, config: dict[str, Any], boxes: torch.Tensor) ->
         return config
     # Fitting keeps the number of shapes, so the head stays as it is.
     model.anchor_shapes = fit_shapes(model.anchor_shapes, boxes[:, 2:] - boxes[:, :2])
+    return _with_anchors(config, model)
+
+
+def _with_anchors(config: dict[str, Any], model: Detector) -> dict[str, Any]:
     fitted = [[list(shape) for shape in cell] for cell in model.anchor_shapes]
     return with_overrides(config, {"anchors.fitted": fitted})
 
@@ -49,6 +53,16 @@ def new_model(
     log.info(
         "Model: %s, %.1f M parameters, at %dx%d px.", model_config["name"], parameters / 1e6, *size
     )
+    if isinstance(model, Classifier) and config.data.augment.mosaic:
+        raise UserError("A classifier has one label per image. Set data.augment.mosaic=0.")
+    if not resuming:
+        model_config = _load_weights(model, model_config, data.classes)
+    facts = {}
+    if isinstance(model, Detector):
+        boxes = sample_boxes(data.splits["train"], config.data.framing)
+        model_config = fit_anchors(model, model_config, boxes)
+        facts["poorly_fitted_boxes"] = report_poor_fits(model, boxes, size)
+    # Only now, since a model keeps the anchors of each size that it has run at.
     if (patch := config.data.training_size) != size:
         if not takes_size(model, patch):
             raise UserError(
@@ -57,21 +71,22 @@ def new_model(
                 "model.neck.max_levels."
             )
         log.info("  It trains on patches of %dx%d px.", *patch)
-    facts = {}
-    if isinstance(model, Detector):
-        boxes = sample_boxes(data.splits["train"], config.data.framing)
-        model_config = fit_anchors(model, model_config, boxes)
-        facts["poorly_fitted_boxes"] = report_poor_fits(model, boxes, size)
-    elif config.data.augment.mosaic:
-        raise UserError("A classifier has one label per image. Set data.augment.mosaic=0.")
-    if not resuming:
-        settings = ModelSettings(
-            **{k: v for k, v in model_config.items() if k in ModelSettings.model_fields}
-        )
-        asked = (settings.pretrained, data.classes, settings.partial_weights, settings.weights)
-        record = load_pretrained(model, *asked)
-        model_config = model_config | {"weights": record.model_dump(mode="json")}
     return model, model_config, facts
+
+
+def _load_weights(
+    model: Detector | Classifier, config: dict[str, Any], classes: list[str]
+) -> dict[str, Any]:
+    """Loads the pretrained weights, and returns the config with their record and their anchors."""
+    settings = ModelSettings(**{k: v for k, v in config.items() if k in ModelSettings.model_fields})
+    built = model.anchor_shapes if isinstance(model, Detector) else []
+    asked = (settings.pretrained, classes, settings.partial_weights, settings.weights)
+    config = config | {"weights": load_pretrained(model, *asked).model_dump(mode="json")}
+    if isinstance(model, Detector) and model.anchor_shapes is not built:
+        if config.get("anchors", {}).get("fitted") is None:
+            return _with_anchors(config, model)
+        model.anchor_shapes = built  # The user has stated them.
+    return config
 
 
 def make_task(config: TrainConfig, data: DetectionData, model: torch.nn.Module) -> Task:

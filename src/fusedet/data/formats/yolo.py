@@ -15,6 +15,8 @@ from fusedet.data.reading.image_names import folded
 from fusedet.data.reading.listing import Listing
 from fusedet.errors import UserError
 
+BY_NUMBER = "No data.yaml or classes.txt names the classes, so they go by number."
+
 _LABEL_LINE = re.compile(r"\s*\d[\d.,]*([ \t]+[-\d.,eE+]+){4}")
 _MASK_ENDING = re.compile(r"[-_.](mask|seg|gt)$", re.IGNORECASE)
 
@@ -46,7 +48,7 @@ def read(files: FileIndex) -> RawData | None:
     lines = [line for label in labels.values() for line in read_lines(label)]
     if source is None:
         names = {label: str(label) for label in sorted({line.label for line in lines})}
-        data.notes.append("No data.yaml or classes.txt names the classes, so they go by number.")
+        data.notes.append(BY_NUMBER)
     boxes: dict[Path, list[RawBox]] = defaultdict(list)
     poses = any("kpt_shape" in description for description in described.values())
     for line, corners in zip(lines, boxes_of(lines, poses, data.notes), strict=True):

@@ -1,26 +1,35 @@
 """Classification data: a folder of images for each class."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from fusedet.data.formats.raw import RawBox, RawData, RawImage
 from fusedet.data.reading.checks import checked_data
 from fusedet.data.reading.files import FileIndex
 from fusedet.data.reading.folder import existing_folder
+from fusedet.data.reading.joining import read_joined
 from fusedet.data.reading.selection import EVERYTHING, Selection
 from fusedet.data.records import DetectionData
 from fusedet.errors import UserError
 
 _NO_CLASSES = {"images", "jpegimages"}
-_LAYOUT = "Arrange the images as CLASS/*.jpg, or as train/CLASS/*.jpg and val/CLASS/*.jpg."
+_LAYOUT = (
+    "Arrange the images as CLASS/*.jpg, or as train/CLASS/*.jpg and val/CLASS/*.jpg. "
+    "For boxes, choose a detector with model=."
+)
 
 
 def read_class_folders(
-    root: Path | str, selection: Selection = EVERYTHING, index: type[FileIndex] = FileIndex
+    root: Path | str | Sequence[Path | str],
+    selection: Selection = EVERYTHING,
+    index: type[FileIndex] = FileIndex,
 ) -> DetectionData:
     """Read a folder of images per class, as in torchvision's `ImageFolder`.
 
     Each image gets one box that covers it, so that detection's checks and batches can be reused.
     """
+    if not isinstance(root, Path | str):
+        return read_joined([*map(existing_folder, root)], selection, read_class_folders)
     files = index(existing_folder(root))
     folders = {image: image.parent.relative_to(files.root).parts for image in files.images}
     # A class may well be called "train", but then it holds images and not only folders.
@@ -38,7 +47,9 @@ def read_class_folders(
         split = splits[parts[0]] if has_splits else None
         raw.images.append(RawImage(image, image, split, [whole], relative=True))
     raw.classes = sorted(raw.used_classes())
-    if {name.lower() for name in [*tops, *raw.classes]} & _NO_CLASSES or len(raw.classes) < 2:
+    if {name.lower() for name in [*tops, *raw.classes]} & _NO_CLASSES or len(
+        raw.classes
+    ) <= selection.whole:
         raise UserError(f"{root} has no folders of classes (it has {raw.classes}). {_LAYOUT}")
     if unplaced:
         raw.notes.append(

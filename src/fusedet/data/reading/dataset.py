@@ -1,9 +1,13 @@
 """Loading the data set that a config names, and logging a summary."""
 
+import itertools
 import logging
+import math
 from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Protocol
 
 from fusedet.data import DetectionData, read_folder
@@ -12,7 +16,7 @@ from fusedet.data.reading import official
 from fusedet.data.reading.class_folders import read_class_folders
 from fusedet.data.reading.early_rules import EarlyFileIndex
 from fusedet.data.reading.files import FileIndex
-from fusedet.data.reading.hold_out import hold_out_validation
+from fusedet.data.reading.hold_out import fingerprint, held_out_early, hold_out_validation
 from fusedet.data.reading.overlap import shared_images
 from fusedet.data.records import EARLY_DIGEST_LENGTH, SPLITS
 from fusedet.errors import UserError
@@ -29,6 +33,10 @@ class TrainedModel(Protocol):
     def config(self) -> dict[str, Any]: ...
     @property
     def data_digest(self) -> str: ...
+    @property
+    def split_history(self) -> dict[str, str]: ...
+    @property
+    def path(self) -> Path: ...
 
 
 def load_data(
@@ -38,20 +46,23 @@ def load_data(
     trained_on: TrainedModel | None = None,
     all_problems: bool = False,
     resumed: TrainedModel | None = None,
+    pretrained: TrainedModel | None = None,
 ) -> DetectionData:
     """Reads and checks the data, makes sure that it has `splits`, and logs what was found.
 
     `trained_on` is the checkpoint that is to be scored. Only its own data has images held out.
     `resumed` is the one that is trained further. Either finds its data split as it was then.
+    `pretrained` is the one that is fine-tuned. What that was trained on is not held out.
     """
-    root = config.root or config.shapes.folder(as_class_folders=task == "classify")
+    given = config.root or str(config.shapes.folder(as_class_folders=task == "classify"))
+    root = given if isinstance(given, str) else " + ".join(given)
     data = _read_as_early(config, splits, task, trained_on or resumed) or _read(
-        config, str(root), splits, task
+        config, given, splits, task
     )
     if resumed and config.kind == "folder" and data.digest() != resumed.data_digest:
         log.warning("%s does not give the images that the run was started on.", root)
-    if config.kind in ("folder", "shapes"):
-        _hold_out(data, config, splits, trained_on)
+    if config.kind == "folder":
+        _hold_out(data, config, splits, trained_on, trained_on or resumed or pretrained)
     counts = ", ".join(f"{len(data.splits[s])} {s}" for s in SPLITS if s in data.splits)
     for split in splits:
         if split not in data.splits:
@@ -74,13 +85,17 @@ def _read_as_early(
     config: DataConfig, splits: Collection[str], task: str, model: TrainedModel | None
 ) -> DetectionData | None:
     """The data as fusedet 0.2 read it, if that trained `model` on it."""
-    if model and config.kind == "folder" and len(model.data_digest) == EARLY_DIGEST_LENGTH:
+    if model and config.kind == "folder" and len(config.roots) == 1 and _is_early(model):
         with suppress(UserError):  # Then it is other data.
             data = _read(config, str(config.root), splits, task, EarlyFileIndex)
             if _is_own(data, config, model):
                 data.notes.append("It is split by the rules of fusedet 0.2, as for this model.")
                 return data
     return None
+
+
+def _is_early(model: TrainedModel) -> bool:
+    return len(model.data_digest) == EARLY_DIGEST_LENGTH
 
 
 def _is_own(data: DetectionData, config: DataConfig, model: TrainedModel) -> bool:
@@ -91,7 +106,7 @@ def _is_own(data: DetectionData, config: DataConfig, model: TrainedModel) -> boo
 
 def _read(
     config: DataConfig,
-    root: str,
+    root: str | list[str],
     splits: Collection[str],
     task: str,
     index: type[FileIndex] = FileIndex,
@@ -105,7 +120,7 @@ def _read(
     if config.kind in ("folder", "shapes"):
         return read_folder(root, config.format, config.named_splits, config, index)
     read = official.read_coco if config.kind == "coco" else official.read_voc
-    return read(root, splits, config)
+    return read(str(root), splits, config)
 
 
 def _hold_out(
@@ -113,14 +128,60 @@ def _hold_out(
     config: DataConfig,
     splits: Collection[str],
     trained_on: TrainedModel | None,
+    source: TrainedModel | None,
 ) -> None:
+    history = source.split_history if source else {}
+    if source and _is_early(source) and not (data.early or history):
+        history = _early_history(data, config, source)
     if trained_on is None:
+        hold_out_validation(data, config.val_fraction, history)
+        if "val" not in data.splits and "train" in history.values():
+            raise UserError(
+                "The run to fine-tune was trained on all of these images, so none can be held "
+                "out. Add new images, or a val folder."
+            )
+    elif _is_own(data, config, trained_on) or _has_known_folder(data, history):
+        hold_out_validation(data, trained_on.config["data"]["val_fraction"], history)
+    elif data.unsplit and "val" in data.splits:
         hold_out_validation(data, config.val_fraction)
-    elif _is_own(data, config, trained_on):
-        hold_out_validation(data, trained_on.config["data"]["val_fraction"])
     elif list(data.splits) == ["train"]:
         data.splits = dict.fromkeys(splits, data.splits["train"])
         log.warning("The data has no held-out split and seems new to the model, so all is scored.")
+
+
+def _has_known_folder(data: DetectionData, history: dict[str, str]) -> bool:
+    pools = data.unsplit_folders()
+    return any(4 * sum(fingerprint(r) in history for r in pool) > len(pool) for pool in pools)
+
+
+def _early_history(data: DetectionData, config: DataConfig, model: TrainedModel) -> dict[str, str]:
+    """What a model of fusedet 0.2 was trained on, if its images can be told among these.
+
+    It kept only their digest. They may be one of the folders, or the files that are older than it.
+    """
+    then = model.path.stat().st_mtime
+    stated = model.config["data"]
+    for root, newest in itertools.product([*config.roots, None], [math.inf, then]):
+        splits = {
+            split: [
+                record
+                for record in records
+                if (root is None or root in record.path.parents)
+                and record.path.stat().st_mtime <= newest
+            ]
+            for split, records in data.splits.items()
+        }
+        if replace(data, splits=splits, early=True).digest() == model.data_digest:
+            train = splits.get("train", [])
+            val = set() if splits.get("val") else held_out_early(train, stated["val_fraction"])
+            return {fingerprint(r): "val" if r.path in val else "train" for r in train}
+    if stated["root"] in map(str, config.roots) and data.unsplit_folders():
+        log.warning(
+            "%s does not record its split, and its folder has changed, so it may have been "
+            "trained on a few of the held-out images.",
+            model.path,
+        )
+    return {}
 
 
 def _add_shared_images(data: DetectionData) -> None:

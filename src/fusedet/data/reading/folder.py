@@ -1,6 +1,6 @@
 """Reading a folder of labelled images, whatever its format and layout."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -20,6 +20,7 @@ from fusedet.data.reading.ambiguity import settle_rivals
 from fusedet.data.reading.checks import checked_data
 from fusedet.data.reading.files import FileIndex
 from fusedet.data.reading.image_names import IMAGE_SUFFIXES
+from fusedet.data.reading.joining import read_joined
 from fusedet.data.reading.listing import Listing
 from fusedet.data.reading.mixed_formats import fill_in, lacking_boxes
 from fusedet.data.reading.selection import EVERYTHING, Selection
@@ -69,7 +70,7 @@ class SplitFiles(Settings):
 
 
 def read_folder(
-    root: Path | str,
+    root: Path | str | Sequence[Path | str],
     format: str = "auto",
     splits: Mapping[str, SplitFiles] | None = None,
     selection: Selection = EVERYTHING,
@@ -78,7 +79,7 @@ def read_folder(
     """Read and validate a folder of labelled images.
 
     Args:
-        root: The data set's top folder.
+        root: The data set's top folder, or several to join, with classes matched by name.
         format: "coco", "voc", "yolo", "cvat", "label_studio", "labelme" or "csv". "auto"
             takes the format that labels the most images.
         splits: Where each split's images and labels are. If given, no split is inferred from
@@ -86,12 +87,27 @@ def read_folder(
         selection: The classes to keep or merge, and whether unusable labels are an error.
         index: The class that finds the images and their splits.
     """
+    if not isinstance(root, Path | str):
+        if splits:
+            raise UserError(
+                f"data.{min(splits)} names a split's files, but data.root has several folders. "
+                "Remove it, and put each folder's splits into train/, val/ and test/."
+            )
+        folders = [existing_folder(each) for each in root]
+        data = read_joined(folders, selection, lambda at, own: read_folder(at, format, None, own))
+        return _with_boxes(data, ", ".join(map(str, root)))
     folder = existing_folder(root)
     if splits:
         parts = {name: _read_split(folder, format, name, at, index) for name, at in splits.items()}
         raw = _joined(parts, {name: where.labels or where.images for name, where in splits.items()})
     else:
-        raw = _read(index(folder), format, str(root), "data.root")
+        files = index(folder)
+        if format == "auto" and not files.early and (inner := _unlike_data_sets(files)):
+            data = read_folder(inner, selection=selection)
+            if rest := [i for i in files.images if not any(map(i.is_relative_to, inner))]:
+                data.notes.append(_unused_note(rest))
+            return data
+        raw = _read(files, format, str(root), "data.root")
     if count := sum(image.label_file == image.path for image in raw.images):
         raw.notes.insert(0, f"{count} images have no label file, and count as background.")
     if any(_names_test(folder, image) for image in raw.images if image.split == "val"):
@@ -100,10 +116,50 @@ def read_folder(
             "so the best checkpoint is chosen on those."
         )
     data = checked_data(raw, selection=selection, early=index.early)
+    return _with_boxes(data, str(root)) if selection.whole else data
+
+
+def _with_boxes(data: DetectionData, place: str) -> DetectionData:
     if not any(len(record.truth.labels) for split in data.splits.values() for record in split):
-        cause = " ".join([f"The {raw.format} labels in {root} hold no boxes.", *raw.notes])
+        cause = " ".join([f"The {data.format} labels in {place} hold no boxes.", *data.notes])
         raise UserError(f"{cause} Check the labels, or export them again.")
     return data
+
+
+def _unlike_data_sets(files: FileIndex) -> list[Path]:
+    """The folders in the root, if each holds its own labels and they cannot be read as one.
+
+    That is so if their formats differ, or if only some have a validation split.
+    """
+    depth = len(files.root.parts)
+    names = {image.parts[depth] for image in files.images if len(image.parts) > depth + 1}
+    if len(names) < 2 or any(
+        path.parts[depth] not in names and _may_label(path, files.root) for path in files
+    ):
+        return []
+    folders, kinds = [], set()
+    for folder in sorted(files.root / name for name in names):
+        try:
+            found, main, _ = _read_formats(FileIndex(folder), _FORMATS)
+        except UserError:  # If they are joined, reading it says so.
+            folders.append(folder)
+            continue
+        if found:
+            raw = found[main or next(iter(found))]
+            folders.append(folder)
+            kinds.add((raw.format, any(image.split == "val" for image in raw.images)))
+    return folders if len(kinds) > 1 else []
+
+
+def _may_label(path: Path, root: Path) -> bool:
+    """Whether a file may hold labels, classes or a split's list, unlike a README or notes."""
+    if path.suffix.lower() == ".txt" and path.parent == root:
+        return path.name in yolo_classes.NAME_LISTS or bool(split_named(path.stem))
+    return path.suffix.lower() in (".txt", ".xml", ".json", ".csv", ".yaml", ".yml", ".names")
+
+
+def _unused_note(images: Collection[Path]) -> str:
+    return f"{len(images)} images without labels are left out, such as {min(images)}."
 
 
 def _read(files: FileIndex, format: str, place: str, key: str) -> RawData:
@@ -130,7 +186,8 @@ def _read(files: FileIndex, format: str, place: str, key: str) -> RawData:
         mixable = chosen in _MIXABLE and name in _MIXABLE and not files.early
         if not (mixable and fill_in(raw, other, files)):
             notes.append(
-                f"It has {other.format} labels too, for fewer images. data.format chooses."
+                f"It has {other.format} labels too, for fewer images. data.format chooses, "
+                "and data.root=[A,B] joins folders."
             )
     raw.notes += notes
     if not files.is_one_split:
@@ -174,7 +231,7 @@ def _layout_notes(raw: RawData, files: FileIndex) -> Iterator[str]:
             elif split == hinted and not plain_split(*names):
                 yield f"{folder} is taken for {split}, by its name. If it is not, rename it."
     if unused := set(files.images) - {image.path for image in raw.images}:
-        yield f"{len(unused)} images without labels are left out, such as {min(unused)}."
+        yield _unused_note(unused)
 
 
 def _read_split(
@@ -226,6 +283,8 @@ def _labelled_images(raw: RawData) -> int:
 
 def existing_folder(root: Path | str) -> Path:
     folder = Path(root).expanduser().absolute()
+    if folder.suffix.lower() in (".yaml", ".yml") and folder.is_file():  # YOLO's data.yaml
+        return folder.parent
     if not folder.is_dir():
         raise UserError(f"data.root: {folder} is not a folder. Give the data set's top folder.")
     return folder

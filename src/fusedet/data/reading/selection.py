@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
@@ -27,23 +27,25 @@ class Selection(Settings):
     """The classes to keep after merging, in this order."""
     strict: bool = False
     """Whether an unusable label is an error, instead of being skipped."""
+    whole: ClassVar[bool] = True
+    """Whether it is applied to a whole data set, and not to one of several folders."""
+
+    def check(self, classes: Sequence[str]) -> None:
+        """Raise if it names a class that the data lacks."""
+        renamed = self._renamed()
+        for source in renamed:
+            _require("data.merge", source, classes)
+        merged = list(dict.fromkeys(renamed.get(name, name) for name in classes))
+        for name in self.classes or ():
+            _require("data.classes", name, merged)
 
     def apply(self, raw: RawData, keep_emptied_images: bool = True) -> None:
         """Merge and filter the classes of `raw`, in place."""
-        renamed: dict[str, str] = {}
-        for target, sources in (self.merge or {}).items():
-            for source in sources:
-                _require("data.merge", source, raw.classes)
-                if renamed.setdefault(source, target) != target:
-                    raise UserError(
-                        f"data.merge puts {source} into both {renamed[source]} and {target}. "
-                        "Choose one."
-                    )
+        self.check(raw.classes)
+        renamed = self._renamed()
         if not (renamed or self.classes):
             return
-        merged = list(dict.fromkeys(renamed.get(name, name) for name in raw.classes))
-        for name in self.classes or ():
-            _require("data.classes", name, merged)
+        merged = (renamed.get(name, name) for name in raw.classes)
         raw.classes = list(dict.fromkeys(self.classes or merged))
         kept, dropped = set(raw.classes), 0
         for image in raw.images:
@@ -55,6 +57,17 @@ class Selection(Settings):
             raw.images = [image for image in raw.images if image.boxes]
         if dropped:
             raw.notes.append(f"data.classes leaves out {dropped} labels of other classes.")
+
+    def _renamed(self) -> dict[str, str]:
+        renamed: dict[str, str] = {}
+        for target, sources in (self.merge or {}).items():
+            for source in sources:
+                if renamed.setdefault(source, target) != target:
+                    raise UserError(
+                        f"data.merge puts {source} into both {renamed[source]} and {target}. "
+                        "Choose one."
+                    )
+        return renamed
 
 
 EVERYTHING = Selection()

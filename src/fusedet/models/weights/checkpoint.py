@@ -37,6 +37,8 @@ class Checkpoint:
     category_ids: dict[str, int] = field(default_factory=dict)
     """The data set's id for each name. Not every checkpoint has them."""
     finished_steps: int = 0
+    split_history: dict[str, str] = field(default_factory=dict)
+    """As `DetectionData.history`. Not every checkpoint has it."""
 
     @property
     def image_size(self) -> Size:
@@ -56,7 +58,25 @@ class Checkpoint:
 def read_checkpoint(path: Path) -> Checkpoint:
     """Reads a checkpoint of any released format, or a run folder's best one."""
     path = best_if_run(path)
-    content = read_tensor_file(path)
+    return _checkpoint(path, read_tensor_file(path))
+
+
+def pretrained_run(source: object) -> Checkpoint | None:
+    """The checkpoint that a value of `model.pretrained` names, or None for any other weights."""
+    if not (isinstance(source, str | Path) and source):
+        return None
+    path = best_if_run(Path(source).expanduser())
+    if path.suffix == ".safetensors" or not path.is_file():
+        return None
+    try:
+        content = read_tensor_file(path)
+        is_ours = isinstance(content, Mapping) and CHECKPOINT_SECTION in content
+        return _checkpoint(path, content) if is_ours else None
+    except UserError as error:
+        raise UserError(f"model.pretrained: {error}") from error
+
+
+def _checkpoint(path: Path, content: Any) -> Checkpoint:
     try:
         section = content[CHECKPOINT_SECTION]
         if section["format_version"] > FORMAT_VERSION:
@@ -69,11 +89,22 @@ def read_checkpoint(path: Path) -> Checkpoint:
         keys = ("config", "classes", "data_digest", "metrics", "finished_epochs")
         entries = {key: section[key] for key in keys}
         ids, steps = section.get("category_ids", {}), content.get("global_step", 0)
+        entries["split_history"] = unpacked_history(section.get("split_history", {}))
         return Checkpoint(path, **entries, weights=weights, category_ids=ids, finished_steps=steps)
     except (KeyError, TypeError, IndexError, AttributeError) as error:
         raise UserError(
             f"{path} is not a fusedet checkpoint. Use a run's checkpoints/best.ckpt."
         ) from error
+
+
+def packed_history(history: Mapping[str, str]) -> dict[str, str]:
+    """`split_history` as it is stored: one text for each split."""
+    splits = sorted(set(history.values()))
+    return {split: " ".join(key for key in history if history[key] == split) for split in splits}
+
+
+def unpacked_history(stored: Mapping[str, str]) -> dict[str, str]:
+    return {key: split for split, keys in stored.items() for key in keys.split()}
 
 
 def restore_model(stored: Checkpoint, config: Mapping[str, Any], size: Size) -> nn.Module:

@@ -11,11 +11,10 @@ from fusedet.models.build import task_of
 from fusedet.models.classifier import Classifier
 from fusedet.models.detector import Detector
 from fusedet.models.weights import files
+from fusedet.models.weights.predictors import PREDICTORS, for_classes
 from fusedet.models.weights.record import WeightsRecord
 
 log = logging.getLogger(__name__)
-
-_PREDICTORS = "head.predictors"
 
 
 def load_pretrained(
@@ -31,7 +30,8 @@ def load_pretrained(
         model: The model to change.
         source: A hub name, a file in torchvision's or timm's keys, a checkpoint or a run's folder.
             True stands for the backbone's `imagenet_weights`, and False loads nothing.
-        classes: The model's. A checkpoint's predictors are taken only if it has the same.
+        classes: The model's. Of a checkpoint's predictors, the boxes' are kept, with the
+            anchors that were fitted for them, and each class's by its name.
         partial: Whether stages that do not fit may start at random, instead of raising.
         stated: What overrides the source's own licence, mean and deviation.
     """
@@ -105,7 +105,7 @@ def _is_expected_gap(
     if part.startswith("backbone."):
         return part.removeprefix("backbone.") in model.backbone.never_pretrained
     absent = not any(key.startswith(f"{part}.") for key in weights)
-    return absent and (part.startswith(_PREDICTORS) or f"{part.rpartition('.')[0]}.0" in fitting)
+    return absent and (part.startswith(PREDICTORS) or f"{part.rpartition('.')[0]}.0" in fitting)
 
 
 def _warn_if_frozen(model: nn.Module, random_keys: Iterable[str]) -> None:
@@ -139,6 +139,19 @@ def _parts(model: Detector | Classifier) -> dict[str, dict[str, Tensor]]:
     return parts
 
 
+def _take_anchors(model: Detector, fitted: Sequence[Sequence[Sequence[float]]]) -> None:
+    """Offsets mean something only beside the anchors that they were learned for."""
+    shapes = list(model.anchor_shapes)
+    for level, cell in enumerate(fitted[: len(shapes)]):
+        if len(cell) != len(shapes[level]):
+            log.warning("  Its predictors learned fitted anchors, and have to adapt to this run's.")
+            return
+        shapes[level] = [(width, height) for width, height in cell]
+    if fitted:
+        log.info("Anchors: those that were fitted for the weights.")
+        model.anchor_shapes = shapes
+
+
 def _read_weights(
     model: Detector | Classifier, source: str, classes: Sequence[str]
 ) -> tuple[dict[str, Tensor], WeightsRecord, str | None]:
@@ -146,11 +159,10 @@ def _read_weights(
     content = files.read_tensor_file(files.locate_weights(source))
     if isinstance(content, Mapping) and files.CHECKPOINT_SECTION in content:
         section = content[files.CHECKPOINT_SECTION]
-        config, same_classes = section["config"]["model"], section.get("classes") == list(classes)
-        if same_classes and config.get("anchors", {}).get("fitted"):
-            log.warning("  Its predictors learned fitted anchors, and have to adapt to this run's.")
-        stored = files.checkpoint_weights(content).items()
-        weights = {key: t for key, t in stored if same_classes or not key.startswith(_PREDICTORS)}
+        config, stored = section["config"]["model"], files.checkpoint_weights(content)
+        weights = for_classes(model, stored, list(section.get("classes", ())), list(classes))
+        if isinstance(model, Detector) and any(key.startswith(PREDICTORS) for key in weights):
+            _take_anchors(model, config.get("anchors", {}).get("fitted") or ())
         return weights, WeightsRecord(**config.get("weights", {})), task_of(config)
     for wrapper in ("state_dict", "model"):
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping):

@@ -12,7 +12,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 from fusedet.data.coco_export import category_ids
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import FORMAT_VERSION
+from fusedet.models.weights.checkpoint import FORMAT_VERSION, packed_history
 from fusedet.models.weights.files import CHECKPOINT_SECTION, checkpoint_path, read_tensor_file
 from fusedet.runs.folder import replaced_atomically, write_json
 from fusedet.runs.resuming import best_metrics
@@ -99,6 +99,7 @@ class Checkpoints(lightning.pytorch.callbacks.Checkpoint):
             "classes": task.classes,
             "category_ids": category_ids(task.data, "val"),
             "data_digest": self._digest,
+            "split_history": packed_history(task.data.history),
             "metrics": metrics | self._facts(task)
             if task.validated_step == task.global_step
             else {},
