@@ -28,7 +28,7 @@ from tests.configs import FEW_SHAPES, TINY
         ("data.root=somewhere", "Add data=folder"),
         ("ops=fast", "ops='fast': it must be 'auto', 'fused' or 'reference'"),
         ("optim.lr=high", "optim.lr='high': it must be a valid number"),
-        ("data.format=csv", "it must be one of auto, coco, voc"),
+        ("data.format=tsv", "it must be one of auto, coco, voc"),
         ("seed=-1", "seed=-1"),
         ("seed=${nothing}", "nothing"),
         ("epochs", "epochs is no valid override. Write key=value"),

@@ -8,11 +8,13 @@ import sys
 import pytest
 import torch
 import yaml
+from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import fusedet as api
 from fusedet.cli import VERBS, hydra_app
 from fusedet.cli.help import COMMON_KEYS
 from fusedet.cli.quoting import quote_path
+from fusedet.cli.shorthands import spelled_out
 from fusedet.commands.compose import compose_job
 from fusedet.commands.hydra_errors import known_keys
 from fusedet.data.config import DataConfig
@@ -65,6 +67,7 @@ def test_a_run_gives_its_architecture_its_recipe_and_its_image_size(plus, tmp_pa
     assert recipe.follow_data(job.values, data, job.overrides)["data"]["image_size"] == 448
 
 
+@pytest.mark.slow
 def test_what_is_named_goes_before_the_runs_own(plus):
     def values(**settings):
         return compose_job("train", {"model.pretrained": plus} | settings).values
@@ -77,6 +80,21 @@ def test_what_is_named_goes_before_the_runs_own(plus):
     assert (swapped["model"]["neck"]["width"], swapped["data"]["image_size"]) == (48, 96)
     assert values(model="ssd_resnet50")["model"]["name"] == "ssd_resnet50"
     assert values(experiment="mlperf_coco")["model"]["name"] == "ssd_resnet34"
+
+
+@pytest.mark.slow
+def test_a_sweep_fine_tunes_and_takes_model_files(plus, tmp_path, refused):
+    def names(*arguments):
+        jobs = []
+        with command_line_state():
+            hydra_app.run_with_hydra("train", ["-m", *arguments], lambda j: jobs.append(j) or 0.0)
+        return [job.values["model"]["name"] for job in jobs]
+
+    assert names(f"model.pretrained={plus}", "seed=0,1", "run_dir=a") == ["mine ${x}"] * 2
+    (tmp_path / "own.yaml").write_text("defaults: [ssd_resnet, _self_]")
+    assert names("model=own.yaml,ssd_resnet50", "run_dir=b") == ["own", "ssd_resnet50"]
+    other = stored_run(tmp_path / "other.ckpt", compose())
+    refused("different architectures", "train", "-m", f"model.pretrained={plus},{other}")
 
 
 def test_a_model_file(tmp_path, refused):
@@ -106,8 +124,9 @@ def test_a_model_file(tmp_path, refused):
 )
 def test_a_folder_in_place_of_a_data_config(tmp_path, arguments, kind, root):
     (tmp_path / "voc").mkdir()
-    data = composed("check-data", *arguments)["data"]
-    assert (data["kind"], data["root"]) == (kind, root)
+    spelled = [quote_path(a, False) for a in spelled_out("train", arguments, sweeping=False)]
+    parsed = OverridesParser.create().parse_overrides(spelled)
+    assert {o.key_or_group: o.value() for o in parsed} == {"data": kind, "data.root": root}
 
 
 def test_a_sweep_over_lists_of_folders():
@@ -148,6 +167,7 @@ def test_the_api_names_the_right_spelling():
         api.train(resume=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", COMMON_KEYS)
 def test_help_has_examples_and_only_real_keys(verb, capsys):
     fusedet(verb, "--help")

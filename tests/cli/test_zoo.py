@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -57,7 +58,7 @@ def test_a_classifier_learns_class_folders_and_pretrains_a_detector(tmp_path, ca
     results = json.loads((tmp_path / "out" / "predictions.json").read_text())
     assert [f"/{result['category_name']}/" in result["file_name"] for result in results] == [
         True
-    ] * 8
+    ] * 12
 
     train(
         tmp_path / "detector",
@@ -77,9 +78,7 @@ def test_a_detector_is_fine_tuned_on_other_classes(tmp_path, trained, shared_dat
     data = ("data=folder", f"data.root={shared_data / 'cards_sample'}")
     metrics = train(tmp_path / "run", *LEARNING[:4], *data, f"model.pretrained={trained}")
     assert "ace" in metrics["per_class"]
-    assert (
-        "nothing that fits head.predictors.0, head.predictors.1, which" in capsys.readouterr().out
-    )
+    assert re.search("Classes new: ace, .*; dropped: disc, square", capsys.readouterr().out)
 
 
 def test_a_model_trains_on_patches_and_is_scored_on_whole_images(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ def stems(root, **model):
 
 def model_of(digest, root="/moved"):
     data = {"root": str(root), "val_fraction": 0.2}
-    return SimpleNamespace(data_digest=digest, config={"data": data}, split_history={})
+    return SimpleNamespace(data_digest=digest, config={"data": data}, split_history={}, path=CASES)
 
 
 @pytest.fixture

@@ -286,12 +286,12 @@ def test_a_missing_validation_split_comes_out_of_train_and_not_test(tmp_path):
         hold_out_validation(data, 0.2)
     stems = understood(first)
     assert stems == understood(second)
-    assert (len(stems["train"].keys() - stems["val"].keys()), len(stems["val"])) == (8, 2)
+    assert (len(stems["train"].keys() - stems["val"].keys()), len(stems["val"])) == (9, 1)
     assert list(stems["test"]) == ["0"]
-    assert "2 of the 10 training images" in first.notes[0]
+    assert "1 of the 10 training images" in first.notes[0]
 
 
-@pytest.mark.parametrize(("photos", "copies", "held_out"), [(10, 3, (6, 2, 0)), (1, 10, (2, 1, 1))])
+@pytest.mark.parametrize(("photos", "copies", "held_out"), [(10, 3, (3, 1, 0)), (1, 10, (3, 1, 1))])
 def test_copies_of_a_photo_are_held_out_together(tmp_path, photos, copies, held_out):
     for index in range(photos * copies):
         file = image(tmp_path / f"{index % photos}_jpg.rf.{index:032x}.jpg")

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import torch
 import fusedet
 from fusedet.data.config import DataConfig
 from fusedet.data.reading.class_folders import read_class_folders
+from fusedet.data.reading.hold_out import fingerprint
 from fusedet.detection import Postprocess
 from fusedet.errors import UserError
 from fusedet.models.weights.checkpoint import read_checkpoint
@@ -71,7 +73,11 @@ def test_it_scores_and_predicts_as_its_checkpoint(tmp_path, format_, settings):
 def test_a_classifier_holds_out_the_images_that_its_checkpoint_does(tmp_path):
     data = shutil.copytree(SHAPES.folder(as_class_folders=True) / "val", tmp_path / "unsplit")
     content = torch.load(untrained(tmp_path / "a.ckpt", *TINY_CLASSIFIER))
-    content["fusedet"]["config"]["data"]["val_fraction"] = 0.25
+    content["fusedet"]["config"]["data"]["val_fraction"] = 0.5
+    records = read_class_folders(data).splits["train"]
+    low = [r for r in records if hashlib.sha256(r.path.name.encode()).digest()[0] < 128]
+    history = {"train": " ".join(map(fingerprint, low[:3])), "val": fingerprint(low[3])}
+    content["fusedet"]["split_history"] = history
     content["fusedet"]["data_digest"] = read_class_folders(data).digest()
     content["fusedet"]["config"]["data"] |= {"kind": "folder", "root": str(data)}
     torch.save(content, tmp_path / "a.ckpt")
@@ -86,7 +92,7 @@ def test_a_classifier_holds_out_the_images_that_its_checkpoint_does(tmp_path):
     assert (
         fusedet.evaluate(file, data)["top1"] == fusedet.evaluate(tmp_path / "a.ckpt", data)["top1"]
     )
-    assert sum(row["images"] for row in ours.values()) == round(len([*moved.glob("*/*")]) / 4)
+    assert sum(row["images"] for row in ours.values()) == len(low) - 3
 
 
 @pytest.mark.parametrize("name", ["a.onnx", "a.PT2"])

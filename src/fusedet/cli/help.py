@@ -57,7 +57,7 @@ _EXAMPLES = {
 }
 # The other top-level keys are described by their comments in the verb's config.
 _UNCOMMENTED = {
-    "ckpt": "a run's folder or a checkpoint; for eval and predict also an exported file",
+    "ckpt": "the trained model: a run's folder, or its file",
     "seed": "of the weights, the order and the augmentation",
     "predictions": "in place of ckpt: a COCO results file to score",
     "annotations": "the COCO labels for that file",

@@ -24,7 +24,7 @@ from fusedet.commands.own_configs import (
     literal,
     model_file_option,
 )
-from fusedet.commands.spellings import check_spellings
+from fusedet.commands.spellings import TRAINING_VERBS, check_spellings
 from fusedet.errors import UserError
 from fusedet.models.build import task_of
 from fusedet.models.weights.checkpoint import pretrained_run
@@ -97,6 +97,8 @@ def _take_preprocessing(values: dict[str, Any], overrides: dict[str, Any], runti
     run = pretrained_run(values.get("model", {}).get("pretrained"))
     if run is None or task_of(run.config["model"]) != task_of(values["model"]):
         return
+    if values["data"]["kind"] == "shapes" != run.config["data"]["kind"] and "data" not in overrides:
+        log.warning("Warning: no data is named, so it is tuned on generated shapes. Add data=PATH.")
     # A user's own config names a value by changing it from the default, or from the recipe's.
     own_config = "experiment" in overrides or not has_config(f"data/{runtime.choices['data']}")
     defaults = yaml.safe_load((resources.files(CONFIGS) / "data/folder.yaml").read_bytes())
@@ -112,7 +114,7 @@ def implied_model(
     verb: str, settings: Mapping[str, Any], sources: Sequence[object], folders: Sequence[Path]
 ) -> str | None:
     """The option for the architecture of the runs in `sources`, unless a model is named."""
-    if not any(sources) or verb not in ("train", "check-data", "ab"):
+    if not any(sources) or verb not in TRAINING_VERBS:
         return None
     if {"model", "resume", "ckpt"} & settings.keys():
         return None

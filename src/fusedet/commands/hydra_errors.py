@@ -47,7 +47,7 @@ def explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
     return f"{first_line} (--help lists the keys.)"
 
 
-def known_keys(verb: str, arguments: Sequence[str]) -> list[str]:
+def known_keys(verb: str, arguments: Sequence[str] = ()) -> list[str]:
     """The keys of the config with the groups that the user chose."""
     groups = [
         a

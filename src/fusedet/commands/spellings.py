@@ -1,5 +1,6 @@
 """Answering other trainers' keys, and near misses of ours, with the right spelling."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping
@@ -28,7 +29,8 @@ _MEANT = {
     "name project output out save_dir": "run_dir",
 }
 _CANDIDATES = {word: keys.split() for words, keys in _MEANT.items() for word in words.split()}
-_TRAINING_VERBS = ("train", "check-data", "ab")
+_default_keys = functools.cache(known_keys)
+TRAINING_VERBS = ("train", "check-data", "ab")
 
 
 def check_spellings(verb: str, settings: Mapping[str, Any]) -> None:
@@ -45,7 +47,7 @@ def check_spellings(verb: str, settings: Mapping[str, Any]) -> None:
 
 
 def _meant(verb: str, key: str, value: Any) -> str | None:
-    if key in _CANDIDATES and key not in (known := known_keys(verb, [])):
+    if key in _CANDIDATES and key not in (known := _default_keys(verb)):
         meant = next((name for name in _CANDIDATES[key] if name in known), None)
         if meant is None:
             return f"There is no key {key}, and {verb} has no such setting. --help lists the keys."
@@ -54,7 +56,7 @@ def _meant(verb: str, key: str, value: Any) -> str | None:
         return f"There is no key {key}. Write {meant}={value}."
     if key == "model" and isinstance(value, str | os.PathLike):
         path = Path(value).expanduser()
-        if verb not in _TRAINING_VERBS:
+        if verb not in TRAINING_VERBS:
             return f"{verb} takes the model from its checkpoint. Write ckpt=RUN, or ckpt=FILE."
         if path.suffix in (".ckpt", ".pt", ".pth") or (path / "checkpoints").is_dir():
             return f"model names an architecture. To fine-tune, write model.pretrained={value}."
