@@ -46,10 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _print_help(help_text(verb, VERBS[verb], rest))
         else:
             set_up_console()
-            try:
-                _import_without_gc(f"fusedet.cli.{verb.replace('-', '_')}").main(rest)
-            finally:
-                sys.stdout.flush()
+            _import_without_gc(f"fusedet.cli.{verb.replace('-', '_')}").main(rest)
+            sys.stdout.flush()
     except BrokenPipeError:
         _discard_output()
         sys.exit(141)  # as after SIGPIPE
