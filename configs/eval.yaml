@@ -6,10 +6,11 @@ defaults:
 
 ckpt: null
 split: val # val, test or train
+score_threshold: null # for precision, recall and the mistakes, not for mAP; null takes the best F1's
 voc07: false # also report VOC07's 11-point AP
 max_dets: null # the detections of a class in an image that count; null is 100, or more for dense data
 ops: auto # auto, fused or reference
-run_dir: null # a new or empty folder; null makes a dated one under runs/
+run_dir: null # a new or empty folder; null makes eval/ in the model's run, or one under runs/
 
 # In place of ckpt: score a COCO results file against a COCO label file.
 predictions: null

@@ -8,7 +8,7 @@ ckpt: null
 format: onnx # onnx or pt2
 nms: true # false gives every anchor's box and scores
 split: null # val, test or train: check on its first images; null generates some
-run_dir: null # a new or empty folder; null makes a dated one under runs/
+run_dir: null # a new or empty folder; null makes export/ in the model's run, or one under runs/
 
 # ??? stands for the checkpoint's value.
 data:

@@ -11,7 +11,7 @@ score_threshold: 0.25 # eval suggests one
 draw: true # write the pictures with their boxes
 device: auto # auto, cpu, cuda or cuda:N
 ops: auto # auto, fused or reference
-run_dir: null # a new or empty folder; null makes a dated one under runs/
+run_dir: null # a new or empty folder; null makes predict/ in the model's run, or one under runs/
 
 # ??? stands for the checkpoint's value.
 data:

@@ -75,6 +75,7 @@ def train(
             "loggers": [] if isinstance(logger, str) else _listed("logger", logger, Logger),
         }
         job = compose_job("train", _joined(given, overrides), *folders)
+        extras["arguments"] = job.arguments
         if job.values["resume"]:
             return command.resume(Path(job.values["resume"]).expanduser(), job.overrides, **extras)
         return command.train(job.values, job.overrides, **extras)
@@ -121,7 +122,7 @@ def export(
     Args:
         model: A checkpoint, or a run's folder.
         format: ONNX, or `torch.export`'s.
-        run_dir: A new or empty folder. The default is a dated one under runs/.
+        run_dir: A new or empty folder. The default is export/ in the model's run.
         overrides: Other keys, as in `{"nms": False, "data.image_size": 640}`.
         verbose: Whether to print progress.
     """

@@ -17,6 +17,7 @@ _ERRORS = {
     "largest_difference": "Largest difference",
     "fused_error": "Fused error",
     "reference_error": "Reference error",
+    "nudged_error": "Nudged error",
     "allowed_error": "Allowed error",
     "float64_difference": "In float64",
 }
@@ -85,7 +86,7 @@ def _print(report: Mapping[str, Any]) -> None:
             for name, row in report["agreement"].items()
         ),
     )
-    say("Errors are relative, and against the reference in float64.")
+    say(report["agreement_rule"])
     if operators := report.get("operators"):
         print_table(
             [

@@ -28,7 +28,12 @@ def _evaluate(job: Job) -> float:
             f"(precision {best['precision']:.3f}, recall {best['recall']:.3f}, at IoU 0.5)."
         )
     if errors := outcome.metrics.get("errors"):
+        threshold = outcome.metrics["score_threshold"]
+        say(
+            f"Precision and recall above, and the outcomes below, are at score_threshold={threshold}."
+        )
         print_errors(errors)
-    written = [p.name for kind in ("*.json", "*.png") for p in sorted(outcome.run_dir.glob(kind))]
+    kinds = ("*.html", "*.json", "*.png")
+    written = [p.name for kind in kinds for p in sorted(outcome.run_dir.glob(kind))]
     say(f"\nWrote {', '.join(written)} to {outcome.run_dir}")
     return outcome.score

@@ -4,7 +4,8 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +26,35 @@ from fusedet.commands.compose import Job, make_job
 from fusedet.commands.hydra_errors import EXTRAS, explain
 from fusedet.errors import UserError
 from fusedet.runs.faults import faults_explained
-from fusedet.runs.folder import choose_run_dir, is_follower
+from fusedet.runs.folder import CONFIG_FILE, choose_run_dir, is_follower
 from fusedet.training.config import CONFIGS
 
 
 def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job], float]) -> None:
     """Calls `command` once, or for each trial of a sweep, which ranks trials by its result."""
+    if verb == "train" and (stopped := sweep.to_continue(arguments)):
+        with chdir(stopped.directory):
+            _run(verb, stopped.arguments, command, stopped.folder)
+    else:
+        _run(verb, arguments, command)
+
+
+def _run(
+    verb: str, arguments: Sequence[str], command: Callable[[Job], float], begun: Path | None = None
+) -> None:
+    """`begun` is the folder of a sweep to continue."""
     quiet_libraries(is_follower())
-    sweeping = bool({"-m", "--multirun"} & set(arguments))
+    sweeping, typed = bool(set(sweep.FLAGS) & set(arguments)), list(arguments)
     arguments = ["recipe=none" if a == "~schedule" else a for a in arguments]  # as released
     arguments = spelled_out(verb, arguments, sweeping)
     quoted = [quote_path(argument, sweeping) for argument in arguments]
     if sweeping:
         asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]
-        folder = choose_run_dir(asked[-1] if asked else None)
-        quoted.insert(_after_first_override(quoted), f"hydra.sweep.dir={quoted_text(str(folder))}")
+        folder = begun or choose_run_dir(asked[-1] if asked else None)
+        started = {"arguments": typed, "directory": str(Path.cwd())}
+        quoted.insert(
+            sweep.after_first_override(quoted), f"hydra.sweep.dir={quoted_text(str(folder))}"
+        )
     elif chosen := [a for a in arguments if a.partition("=")[0] in EXTRAS]:
         raise UserError(f"{chosen[0]} is for sweeps. Add -m.")
     own_argv = sys.argv
@@ -47,7 +62,7 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
 
     def run(config: DictConfig) -> float:
         try:
-            job = _job(config)
+            job = _job(config, typed)
         except OmegaConfBaseException as error:
             raise UserError(explain(error, verb, quoted)) from error
         if sweeping:
@@ -64,7 +79,10 @@ def run_with_hydra(verb: str, arguments: Sequence[str], command: Callable[[Job],
                 quiet_libraries(follower=False)
                 settings = HydraConfig.get()
                 return sweep.run_trial(
-                    Path(settings.runtime.output_dir), settings.overrides.task, lambda: run(config)
+                    Path(settings.runtime.output_dir),
+                    settings.overrides.task,
+                    lambda: run(config),
+                    started,
                 )
             try:
                 return run(config)
@@ -111,18 +129,17 @@ def _command_line(argv: list[str]) -> Iterator[None]:
         sys.argv = previous
 
 
-def _after_first_override(arguments: Sequence[str]) -> int:
-    """The index at which to insert an override. Hydra allows no flag between overrides."""
-    places = (
-        i + 1 for i, argument in enumerate(arguments) if "=" in argument and argument[0] != "-"
-    )
-    return next(places, len(arguments))
-
-
-def _job(config: DictConfig) -> Job:
+def _job(config: DictConfig, typed: Sequence[str]) -> Job:
     settings = HydraConfig.get()
     keys = [override.partition("=")[0].lstrip("+~") for override in settings.overrides.task]
     job = make_job(config, keys, settings.runtime)
-    if settings.mode == RunMode.MULTIRUN:
-        job.values["run_dir"] = settings.runtime.output_dir
-    return job
+    if settings.mode != RunMode.MULTIRUN:
+        return replace(job, arguments=typed)
+    folder = job.values["run_dir"] = settings.runtime.output_dir
+    if Path(folder, CONFIG_FILE).is_file():  # The sweep was stopped in this trial.
+        return Job(job.values | {"resume": folder}, {})
+    sources = settings.runtime.config_sources
+    flags = [f"--config-dir={s.path}" for s in sources if s.provider == "command-line"]
+    own = [o for o in settings.overrides.task if o.partition("=")[0] not in EXTRAS]
+    paths = [o for o in settings.overrides.hydra if o.startswith("hydra.searchpath")]
+    return replace(job, arguments=[*flags, *paths, *own])

@@ -1,11 +1,10 @@
-"""A sweep's trials and their ranking.
+"""Running a sweep's trials, continuing a stopped sweep, and printing the ranking.
 
-Each trial leaves a file in its folder, since a launcher may run it on another machine.
+Each trial leaves a file in its folder, since a launcher may run it on another machine. A sweep
+continues by running again: a finished trial only repeats its score, from which a seeded search
+draws the same trials as before.
 """
 
-import csv
-import io
-import json
 import logging
 import math
 import re
@@ -13,24 +12,102 @@ import shlex
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusedet.cli.console import say
 from fusedet.cli.tables import TITLES, print_table
 from fusedet.errors import UserError
-from fusedet.runs.folder import replaced_atomically, write_json
+from fusedet.models.weights.trials import (
+    TRIAL_FILE,
+    UNFINISHED,
+    is_sweep,
+    ranked_trials,
+    read_trial,
+)
+from fusedet.runs.folder import command_line, locked, write_json
+from fusedet.runs.ranking import FIGURES, RANKING_FILE, write_ranking
 
 log = logging.getLogger(__name__)
 
-_TRIAL_FILE, _TABLE_FILE = "trial.json", "sweep.csv"
-_UNFINISHED: dict[str, Any] = {"overrides": {}, "score": None, "error": "It did not finish."}
+FLAGS = ("-m", "--multirun")
 
 
-def run_trial(folder: Path, overrides: Sequence[str], command: Callable[[], float]) -> float:
-    """Run a trial and write trial.json. A failure scores -inf, as Optuna would stop at a NaN."""
-    shown = " ".join(override for override in overrides if not override.startswith("run_dir="))
-    say(f"\nTrial {folder.name}: {shown}", "bold")
-    score, cause = -math.inf, None
+class StoppedSweep(NamedTuple):
+    folder: Path
+    arguments: list[str]
+    directory: Path
+    """The working folder that it was started in."""
+
+
+def to_continue(arguments: Sequence[str]) -> StoppedSweep | None:
+    """The sweep that `resume=SWEEP`, or the sweep's own command once more, asks to continue."""
+    values = dict(argument.partition("=")[::2] for argument in arguments)
+    key = "resume" if "resume" in values else "run_dir"
+    if not values.get(key) or not is_sweep(folder := Path(values[key]).expanduser()):
+        return None
+    own = _without(arguments, f"{key}=", "hydra.", *FLAGS)
+    if (own and key == "resume") or (key == "run_dir" and not values.keys() & set(FLAGS)):
+        return None  # For `resume` with changes, the folder stands for its best trial.
+    trials = ranked_trials(folder)
+    if not (started := next((trial["sweep"] for trial in trials if trial.get("sweep")), None)):
+        raise UserError(
+            f"{key}: the sweep in {folder} did not record its command, so it cannot continue. "
+            f"Resume a trial with resume={folder / 'N'}, or start a sweep in another run_dir."
+        )
+    if key == "run_dir" and own != _without(started["arguments"], "run_dir=", "hydra.", *FLAGS):
+        raise UserError(
+            f"run_dir: {folder} holds a sweep with other settings. Name a new folder, or continue "
+            f"that one with resume={folder}."
+        )
+    for trial in trials:
+        if trial["error"] == UNFINISHED["error"] and (folder / trial["trial"] / "log.txt").exists():
+            with locked(folder / trial["trial"]):  # which refuses a sweep that is still running
+                pass
+    # The last trial knows of a number of trials that was raised since.
+    started = max(trials, key=lambda trial: int(trial["trial"])).get("sweep") or started
+    changed = [argument for argument in arguments if argument.startswith("hydra.")]
+    kept = _without(started["arguments"], *(f"{a.partition('=')[0]}=" for a in changed))
+    at = after_first_override(kept)
+    directory = Path(started["directory"])
+    return StoppedSweep(
+        folder.absolute(),
+        [*kept[:at], *changed, *kept[at:]],
+        directory if directory.is_dir() else Path(),
+    )
+
+
+def after_first_override(arguments: Sequence[str]) -> int:
+    """The index at which to insert an override. Hydra allows no flag between overrides."""
+    places = (
+        i + 1 for i, argument in enumerate(arguments) if "=" in argument and argument[0] != "-"
+    )
+    return next(places, len(arguments))
+
+
+def run_trial(
+    folder: Path,
+    overrides: Sequence[str],
+    command: Callable[[], float],
+    started: dict[str, Any] | None = None,
+) -> float:
+    """Run a trial and write trial.json. A failure scores -inf, as Optuna would stop at a NaN.
+
+    `started` has the sweep's `arguments` and working `directory`.
+    """
+    settings = {key.lstrip("+"): value for key, _, value in (o.partition("=") for o in overrides)}
+    before = read_trial(folder)
+    if before["overrides"] and before["overrides"] != settings:
+        raise UserError(
+            f"{folder} was run with other values than the sweep now chooses, so it cannot "
+            "continue. A search needs its hydra.sweeper.sampler.seed and its configs unchanged."
+        )
+    # The score that the search was told, which a later `resume` of the trial does not change.
+    if "reported" in before:
+        return -math.inf if before["reported"] is None else float(before["reported"])
+    say(f"\nTrial {folder.name}: {' '.join(_without(overrides, 'run_dir='))}", "bold")
+    trial = UNFINISHED | {"overrides": settings, "sweep": started}
+    write_json(folder / TRIAL_FILE, trial)
+    score, cause = None, None
     try:
         score = command()
     except UserError as error:
@@ -39,44 +116,23 @@ def run_trial(folder: Path, overrides: Sequence[str], command: Callable[[], floa
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         log.error("Trial %s failed:\n%s", folder.name, traceback.format_exc())
-    settings = {key.lstrip("+"): value for key, _, value in (o.partition("=") for o in overrides)}
-    write_json(
-        folder / _TRIAL_FILE,
-        {"overrides": settings, "score": None if cause else score, "error": cause},
-    )
-    return score
+    write_json(folder / TRIAL_FILE, trial | {"score": score, "reported": score, "error": cause})
+    return -math.inf if score is None else score
 
 
 def report(sweep_dir: Path) -> list[str]:
     """Print the trials' ranking, write it to sweep.csv, and return the failed trials' errors."""
-    folders = sorted(
-        (f for f in sweep_dir.glob("*") if f.name.isdigit()), key=lambda f: int(f.name)
-    )
-    if not folders:
+    if not (rows := write_ranking(sweep_dir)):
         return []
-    trials = [_read(folder) for folder in folders]
-    trials.sort(key=lambda trial: math.inf if trial["error"] else -trial["score"])
-    given = [trial["overrides"] for trial in trials if trial["overrides"]]
-    keys = dict.fromkeys(key for overrides in given for key in overrides)
-    swept = [key for key in keys if len({overrides.get(key) for overrides in given}) > 1]
-    figures = [key for key in TITLES if any(key in trial for trial in trials)] or ["score"]
-    rows: list[dict[str, Any]] = [
-        {"rank": "" if trial["error"] else rank, "trial": trial["trial"]}
-        | {key: trial["overrides"].get(key, "") for key in swept}
-        | {key: trial.get(key) for key in [*figures, "error"]}
-        for rank, trial in enumerate(trials, start=1)
-    ]
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]))
-    writer.writeheader()
-    writer.writerows(rows)
-    with replaced_atomically(sweep_dir / _TABLE_FILE) as file:
-        file.write(text.getvalue().encode(errors="replace"))
+    figures = [key for key in rows[0] if key in (*FIGURES, "score")]
+    swept = [key for key in rows[0] if key not in ("rank", "trial", "error", *figures)]
     print_table(
         ["Rank", "Trial", *swept, *(TITLES.get(key, "Score") for key in figures)],
         (
             [
-                str(row["rank"] or "failed"),
+                str(
+                    row["rank"] or ("stopped" if row["error"] == UNFINISHED["error"] else "failed")
+                ),
                 row["trial"],
                 *(_short(row[key]) for key in swept),
                 *("-" if row[key] is None else f"{row[key]:.4f}" for key in figures),
@@ -85,19 +141,17 @@ def report(sweep_dir: Path) -> list[str]:
         ),
         names=2 + len(swept),
     )
-    say(f"\nWrote {sweep_dir / _TABLE_FILE}")
+    say(f"\nWrote {sweep_dir / RANKING_FILE}")
     if any(sweep_dir.glob("*/events.out.tfevents.*")):
         quoted = shlex.quote(str(sweep_dir))
         say(f"Compare the trials in the HParams tab: tensorboard --logdir {quoted}")
-    return [f"trial {trial['trial']}: {trial['error']}" for trial in trials if trial["error"]]
+        if any(row["error"] == UNFINISHED["error"] for row in rows):
+            say(f"To continue the sweep: {command_line('train', f'resume={sweep_dir}')}")
+    return [f"trial {row['trial']}: {row['error']}" for row in rows if row["error"]]
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    def content(name: str) -> Any:
-        return json.loads((folder / name).read_text()) if (folder / name).is_file() else {}
-
-    trial = content(_TRIAL_FILE) or _UNFINISHED
-    return {**({} if trial["error"] else content("metrics.json")), **trial, "trial": folder.name}
+def _without(arguments: Sequence[str], *starts: str) -> list[str]:
+    return [argument for argument in arguments if not argument.startswith(starts)]
 
 
 def _short(value: str) -> str:

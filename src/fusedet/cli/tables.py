@@ -12,6 +12,7 @@ from fusedet.detection.breakdown import SIZES
 from fusedet.errors import printable
 
 TITLES = {"map": "mAP", "map50": "mAP50", "voc07": "VOC07 AP", "top1": "Top-1"}
+TITLES |= {"precision": "Precision", "recall": "Recall"}
 
 
 def print_per_class(metrics: Mapping[str, Any]) -> None:

@@ -87,6 +87,7 @@ def compare(
         _time_steps(workload, asked, report)
         log.info("Comparing both backends with float64.")
         report["agreement"] = agreement.compare(workload)
+        report["agreement_rule"] = agreement.explanation(workload)
         report["agree"] = all(row["passes"] for row in report["agreement"].values())
         speedups, best = report["train_step"]["speedup"], report["train_step"]["best_peer"]
         report = {
@@ -248,6 +249,7 @@ def _setup(workload: Workload, classes: int) -> dict[str, Any]:
         "training_size": config.data.training_size,
         "batch_size": config.data.batch_size,
         "classes": classes,
+        "seed": config.seed,
         "parameters": parameter_count(workload.model),
         "multiply_adds": multiply_adds(workload.model, workload.whole_images(1)),
         "precision": workload.precision,

@@ -1,10 +1,11 @@
 """A verb's composed config, as the commands take it."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,8 @@ class Job:
     """The composed config, as plain containers."""
     overrides: dict[str, Any]
     """What the user set, by dotted key. A group stands for all its values."""
+    arguments: Sequence[str] = ()
+    """The command line that gives this config."""
 
     @property
     def on_cpu(self) -> bool:
@@ -177,9 +180,16 @@ def compose_job(verb: str, settings: Mapping[str, Any], config_dir: Path | None 
         values = dict(
             _by_dotted_keys({k: v for k, v in settings.items() if k not in groups}, config)
         )
+        typed = [f"{key}={_in_grammar(option)}" for key, option in groups.items()]
+        typed += _search_path(folders)
         for key, value in values.items():  # The commands refuse a key that they do not know.
+            is_new = OmegaConf.select(config, key, default=...) is ...
+            if isinstance(value, Mapping) and OmegaConf.is_dict(OmegaConf.select(config, key)):
+                typed.append(f"~{key}")  # The command line would merge the two.
+                is_new = True
+            typed.append(f"{'++' * is_new}{key}={_in_grammar(value)}")
             OmegaConf.update(config, key, literal(value), merge=False, force_add=True)
-        return make_job(config, [*groups, *values], runtime)
+        return replace(make_job(config, [*groups, *values], runtime), arguments=typed)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(explain(error, verb, arguments)) from error
 
@@ -197,3 +207,18 @@ def _by_dotted_keys(settings: Mapping[str, Any], config: DictConfig) -> Iterator
 def quoted_text(text: str) -> str:
     """Any text as a value in Hydra's grammar."""
     return QuotedString(literal(text), Quote.single).with_quotes()
+
+
+def _in_grammar(value: Any) -> str:
+    """A Python value as the command line takes it."""
+    if isinstance(value, Mapping):
+        keys = (re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", str(key)) for key in value)
+        pairs = zip(keys, map(_in_grammar, value.values()), strict=True)
+        return "{" + ",".join(map(":".join, pairs)) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(_in_grammar, value))}]"
+    if isinstance(value, str | os.PathLike):
+        text = os.fspath(value)
+        is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z/][\w./-]*", text, re.A | re.I)
+        return text if is_plain else quoted_text(text)
+    return "null" if value is None else str(value).lower()

@@ -21,14 +21,15 @@ from fusedet.detection import Detections, GroundTruth
 from fusedet.detection.breakdown import error_breakdown
 from fusedet.detection.caps import report_max_dets
 from fusedet.detection.coco_metric import coco_metrics
-from fusedet.detection.curves import best_f1, curve
-from fusedet.detection.matching import ImageMatches, match_detections
+from fusedet.detection.matching import ImageMatches
 from fusedet.detection.voc_metric import voc07_average_precision
 from fusedet.errors import UserError
 from fusedet.models.weights.checkpoint import Checkpoint
+from fusedet.reports import page
+from fusedet.reports.analysis import analyse_detections, analyse_guesses
 from fusedet.reports.console import progress_bar
-from fusedet.reports.mistakes import judged_threshold, report_classifications, report_detections
-from fusedet.runs.folder import Run, is_follower, new_run, write_json
+from fusedet.reports.mistakes import report_classifications, report_detections
+from fusedet.runs.folder import Run, beside_model, is_follower, new_run, write_json
 from fusedet.runs.growing_results import GrowingResults
 from fusedet.settings import Settings, checked
 from fusedet.training.config import EvalConfig, autocast_dtype
@@ -74,7 +75,8 @@ def evaluate(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Run:
         overrides: Dotted keys of the model's stored config.
     """
     config = checked(EvalConfig, values)
-    with new_run(config.run_dir) as make_folder, GrowingResults(make_folder) as files:
+    default = beside_model(config.ckpt, "eval")
+    with new_run(config.run_dir, default) as make_folder, GrowingResults(make_folder) as files:
         keep = None if is_follower() else partial(files.add, "predictions.json")
         metrics, write_report = score(config, overrides, keep)
         run_dir = make_folder() if is_follower() else files.folder
@@ -98,8 +100,14 @@ def score(
     files = (Path(name or "").expanduser() for name in (config.predictions, config.annotations))
     truths, detections, classes = read_results(*files)
     metrics = coco_metrics(truths, detections, classes, config.max_dets) | {"ops": None}
-    matches = _match(metrics, truths, detections, config.voc07)
-    return metrics, lambda folder: report_detections(folder, matches, metrics)
+    matches = _match(metrics, truths, detections, config)
+
+    def write_report(folder: Path) -> None:
+        report_detections(folder, matches, metrics)
+        sections = page.detection_sections(matches, metrics)
+        page.write_page(folder, metrics, summary=config.predictions, **sections)
+
+    return metrics, write_report
 
 
 def _score_model(
@@ -114,8 +122,7 @@ def _score_model(
     if exported or precision == "auto":  # A file computes as it was exported.
         precision = gpus.fastest_precision([device.index]) if device.type == "cuda" else "32-true"
     dtype = autocast_dtype(precision)
-    if config.voc07 and predictor.model.task != "detect":
-        raise UserError(f"voc07=true is for detectors, but {loaded.stored.path} is a classifier.")
+    _check_detector_keys(config, predictor.model, loaded.stored.path)
     data = loaded.read_split(config.split)
     _check_classes(loaded.stored, data.classes)
     evaluator = EVALUATORS[predictor.model.task](
@@ -144,17 +151,38 @@ def _score_model(
     records = [evaluator.records[index] for index in outputs]
     if isinstance(evaluator, DetectionEvaluator):
         found = list(evaluator.detections(outputs).values())
-        matches = _match(metrics, [record.truth for record in records], found, config.voc07)
+        matches = _match(metrics, [record.truth for record in records], found, config)
+    else:
+        truths = [data.classes[record.truth.labels[0]] for record in records]
+        analyse_guesses(metrics, truths, guesses := list(outputs.values()))
 
     def write_report(folder: Path) -> None:
         if keep is None:
             write_json(folder / "predictions.json", evaluator.results(outputs), indent=None)
         if isinstance(evaluator, DetectionEvaluator):
             report_detections(folder, matches, metrics, records)
+            sections = page.detection_sections(matches, metrics, records)
         else:
-            report_classifications(folder, list(outputs.values()), data.classes, records)
+            report_classifications(folder, guesses, data.classes, records)
+            sections = page.classification_sections(truths, guesses, records)
+        summary = f"{loaded.stored.path}, on {len(records):,} {config.split} images."
+        page.write_page(folder, metrics, summary=summary, **sections)
 
     return metrics, write_report
+
+
+def _check_detector_keys(config: EvalConfig, model: Any, path: Path) -> None:
+    threshold = config.score_threshold
+    if model.task != "detect":
+        if config.voc07 or threshold is not None:
+            key = "voc07=true" if config.voc07 else "score_threshold"
+            raise UserError(f"{key} is for detectors, but {path} is a classifier. Remove it.")
+    elif threshold is not None and threshold < model.postprocess.score_threshold:
+        log.warning(
+            "score_threshold=%s, but the model drops scores up to %s. Lower "
+            "model.postprocess.score_threshold to count those too.",
+            *(threshold, model.postprocess.score_threshold),
+        )
 
 
 def _check_classes(stored: Checkpoint, classes: Sequence[str]) -> None:
@@ -172,16 +200,14 @@ def _match(
     metrics: dict[str, Any],
     truths: Sequence[GroundTruth],
     detections: Sequence[Detections],
-    voc07: bool,
+    config: EvalConfig,
 ) -> list[ImageMatches]:
     """Matches each image's boxes, and adds to `metrics` what validation does not compute."""
     report_max_dets(metrics)
-    images = zip(truths, detections, strict=True)
-    matches = [match_detections(*image, metrics["max_dets"]) for image in images]
-    metrics["best_f1"] = best_f1(curve(matches))
-    threshold = judged_threshold(metrics)
+    matches = analyse_detections(metrics, truths, detections, config.score_threshold)
+    threshold = metrics["score_threshold"]
     metrics["errors"] = error_breakdown([image.above(threshold) for image in matches])
-    if voc07:
+    if config.voc07:
         rows = metrics["per_class"].values()
         scores = voc07_average_precision(truths, detections, len(rows))
         for row, figure in zip(rows, scores, strict=True):

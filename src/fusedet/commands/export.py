@@ -13,6 +13,7 @@ from fusedet.deploy.exported_model import format_of, root_digest
 from fusedet.errors import UserError
 from fusedet.models.weights.checkpoint import packed_history
 from fusedet.runs.folder import (
+    beside_model,
     new_run,
     replaced_atomically,
     write_json,
@@ -41,7 +42,7 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
     export.format_module(config.format)
     if format_of(Path(config.ckpt or "")):
         raise UserError(f"ckpt: {config.ckpt} is exported already. Give its checkpoint.")
-    with new_run(config.run_dir) as make_folder:
+    with new_run(config.run_dir, beside_model(config.ckpt, "export")) as make_folder:
         trained = open_checkpoint(config.ckpt, overrides, "cpu")
         records = trained.read_split(config.split).splits[config.split] if config.split else []
         size = trained.data_config.image_size

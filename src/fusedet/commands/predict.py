@@ -23,7 +23,7 @@ from fusedet.errors import UserError
 from fusedet.ops.switch import Backend
 from fusedet.reports import pictures
 from fusedet.reports.console import progress_bar
-from fusedet.runs.folder import new_run, replaced_atomically
+from fusedet.runs.folder import beside_model, new_run, replaced_atomically
 from fusedet.runs.growing_results import GrowingResults
 from fusedet.settings import Fraction, Settings, checked
 
@@ -64,7 +64,7 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
     if "model.postprocess.score_threshold" in overrides:
         raise UserError("model.postprocess.score_threshold is eval's. Use score_threshold=VALUE.")
     with (
-        new_run(config.run_dir) as make_folder,
+        new_run(config.run_dir, beside_model(config.ckpt, "predict")) as make_folder,
         GrowingResults(make_folder) as files,
         ops.backend(config.ops),
     ):

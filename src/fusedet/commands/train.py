@@ -16,7 +16,10 @@ from fusedet.detection.caps import CAP_KEYS, raise_caps
 from fusedet.errors import UserError, config_section
 from fusedet.models.build import task_of
 from fusedet.models.weights.checkpoint import Checkpoint, pretrained_run
+from fusedet.models.weights.trials import best_if_sweep
 from fusedet.nn import synchronize_norms
+from fusedet.reports.page import REPORT_FILE
+from fusedet.runs.command_file import record_command
 from fusedet.runs.faults import faults_explained
 from fusedet.runs.folder import (
     Run,
@@ -28,16 +31,19 @@ from fusedet.runs.folder import (
     locked,
     write_json,
 )
+from fusedet.runs.ranking import rank_again
 from fusedet.runs.resuming import ResumePoint, resuming, write_config
 from fusedet.settings import with_overrides
 from fusedet.training import batch_size, loop, recipe
 from fusedet.training.assembly import make_task, new_model
 from fusedet.training.callbacks.checkpoints import Checkpoints
 from fusedet.training.callbacks.dashboard import Dashboard, hyperparameters_of
+from fusedet.training.callbacks.results import ResultsTable
 from fusedet.training.callbacks.what_ran import WhatRan
 from fusedet.training.config import TrainConfig
 from fusedet.training.datasets import Loaders
 from fusedet.training.loggers import make_logger, open_logger
+from fusedet.training.report import write_report
 from fusedet.training.trainer import make_trainer, prepare_operators
 
 log = logging.getLogger(__name__)
@@ -45,8 +51,10 @@ log = logging.getLogger(__name__)
 
 def resume(run_dir: Path, overrides: Mapping[str, Any], **extras: Any) -> Run:
     """Continues a run from its last finished epoch, with `overrides` by dotted keys."""
-    with resuming(run_dir, overrides) as (values, point):
-        return train(values, resumed=point, **extras)
+    with resuming(best_if_sweep(run_dir), overrides) as (values, point):
+        run = train(values, resumed=point, **extras)
+    rank_again(run.dir, run.score)
+    return run
 
 
 def train(
@@ -56,6 +64,7 @@ def train(
     callbacks: Sequence[lightning.Callback] = (),
     loggers: Sequence[Logger] = (),
     resumed: ResumePoint | None = None,
+    arguments: Sequence[str] | None = None,
 ) -> Run:
     """Trains a model.
 
@@ -66,6 +75,7 @@ def train(
         callbacks: Further ones for Lightning.
         loggers: Further ones beside TensorBoard and the config's.
         resumed: The run to continue.
+        arguments: The command line that gives `values`, for the report.
     """
     config, automatic = batch_size.checked_config(values)
     last = resumed and resumed.last
@@ -108,6 +118,7 @@ def train(
             stack.enter_context(locked(run_dir))
         if not is_follower():
             write_config(run_dir, values)
+            record_command(run_dir, arguments, resumed is not None)
         run_log.write_to(run_dir)
         if config.logger and not is_follower():
             logger, values["logger"] = stack.enter_context(open_logger(config.logger, run_dir))
@@ -118,13 +129,17 @@ def train(
         checkpoints = Checkpoints(run_dir, values, backend, lambda t: facts | what_ran.facts(t))
         if checkpoints.best and not is_follower():  # in case the run died between the two files
             write_json(run_dir / "metrics.json", checkpoints.best)
+        reported = (task, loaders, checkpoints, trainer.strategy.root_device, run_log.warnings)
         if last and checkpoints.best and (unit := _used_up(config, last)):
             log.info("This run has finished its %s. Raise trainer.max_%s to train on.", unit, unit)
+            if not (run_dir / REPORT_FILE).is_file():
+                write_report(*reported)
             return Run(run_dir, checkpoints.best, checkpoints.best[task.score_key])
         own: list[lightning.Callback] = [what_ran]
         if not is_follower():
             dashboard = Dashboard(run_dir, hyperparameters_of(values, overridden), checkpoints.best)
             own.append(stack.enter_context(closing(dashboard)))
+            own.append(ResultsTable(run_dir, last.finished_epochs if last else 0))
         try:
             log.info("Run: %s", run_dir)
             start = last.path if last else None
@@ -134,6 +149,7 @@ def train(
         except BaseException:
             log.warning("Stopped. To continue: %s", command_line("train", f"resume={run_dir}"))
             raise
+        write_report(*reported)
     return Run(run_dir, checkpoints.best, checkpoints.best[task.score_key])
 
 

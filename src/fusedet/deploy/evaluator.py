@@ -16,7 +16,7 @@ from fusedet.data.loading.transfer import to_device
 from fusedet.data.results import to_results
 from fusedet.deploy.predictor import Predictor
 from fusedet.detection.coco_metric import coco_metrics
-from fusedet.detection.structures import PADDING_LABEL, Detections
+from fusedet.detection.structures import PADDING_LABEL, Classification, Detections
 
 Outputs = Mapping[int, Any]
 """What `Evaluator.infer` gave for each image, by its index in the split."""
@@ -105,7 +105,11 @@ class ClassificationEvaluator(Evaluator):
     headline: ClassVar = {"top1": "top-1"}
 
     def infer(self, model: Any, images: torch.Tensor) -> list[tuple[str, float]]:
-        return [(self.classes[c.labels[0]], float(c.scores[0])) for c in model.infer(images)]
+        return self.guesses(model.infer(images))
+
+    def guesses(self, ranked: Iterable[Classification]) -> list[tuple[str, float]]:
+        """Each image's output, from its classes by probability."""
+        return [(self.classes[c.labels[0]], float(c.scores[0])) for c in ranked]
 
     def metrics(self, outputs: Outputs) -> dict[str, Any]:
         truths = np.array([self.records[index].truth.labels[0] for index in outputs])

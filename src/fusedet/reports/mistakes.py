@@ -9,16 +9,16 @@ import torch
 from PIL import Image
 
 from fusedet.data import Record
-from fusedet.deploy.predictor import SCORE_THRESHOLD
 from fusedet.detection.breakdown import error_breakdown
 from fusedet.detection.confusion import confusion_matrix
 from fusedet.detection.curves import curve
 from fusedet.detection.matching import ImageMatches
 from fusedet.reports import pictures
+from fusedet.reports.analysis import judged_threshold, surest_mistakes, worst_images
 from fusedet.reports.charts import confusion_chart, curves_chart, errors_chart, save_chart
 from fusedet.runs.folder import replaced_atomically
 
-_WORST_IMAGES, _PICTURE_SIDE = 12, 440
+_PICTURE_SIDE = 440
 _RIGHT, _FALSE, _MISSED = "#5fe06a", "#ff6b6b", "#ffd84d"
 _KEY = "Green: right. Red: false. Yellow: missed."
 
@@ -51,17 +51,6 @@ def report_detections(
         _save_worst(run_dir, drawn, f"{setting}.", _KEY)
 
 
-def judged_threshold(metrics: Mapping[str, Any]) -> float:
-    """The score above which mistakes are counted: that of the best F1, if anything was found."""
-    return metrics["best_f1"]["score_threshold"] if metrics["best_f1"] else SCORE_THRESHOLD
-
-
-def worst_images(images: Sequence[ImageMatches]) -> list[int]:
-    """The indices of the images with the most false positives and missed objects."""
-    mistakes = np.array([image.mistakes for image in images])
-    return [int(i) for i in np.argsort(-mistakes, kind="stable")[:_WORST_IMAGES] if mistakes[i]]
-
-
 def report_classifications(
     run_dir: Path,
     guesses: Sequence[tuple[str, float]],
@@ -79,9 +68,8 @@ def report_classifications(
         matrix[names.index(truth), names.index(name)] += 1
     save_chart(confusion_chart(matrix, names, names, "Images"), run_dir / "confusion_matrix.png")
 
-    wrong = [index for index, (name, _) in enumerate(guesses) if name != truths[index]]
     drawn = []
-    for index in sorted(wrong, key=lambda index: -guesses[index][1])[:_WORST_IMAGES]:
+    for index in surest_mistakes(truths, guesses):
         (name, score), record = guesses[index], records[index]
         picture = pictures.titled(_picture(record)[0], record.path.name)
         drawn.append(pictures.titled(picture, f"{truths[index]}, taken for {name} {score:.2f}"))

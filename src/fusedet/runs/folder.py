@@ -1,12 +1,15 @@
 """Creating a run's output folder, and writing its log and files."""
 
+import csv
+import io
 import itertools
 import json
 import logging
 import os
+import re
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from logging.handlers import MemoryHandler
@@ -16,7 +19,8 @@ from typing import IO, Any, NamedTuple
 import filelock
 
 from fusedet.errors import UserError
-from fusedet.models.weights.files import checkpoint_path
+from fusedet.models.weights.files import best_if_run, checkpoint_path
+from fusedet.models.weights.trials import TRIAL_FILE
 
 log = logging.getLogger(__name__)
 
@@ -46,16 +50,20 @@ class Run(NamedTuple):
         return checkpoint_path(self.run_dir, "best")
 
 
-def choose_run_dir(asked: str | None) -> Path:
-    """Choose a new run's folder without making it, so that a mistake leaves nothing behind."""
+def choose_run_dir(asked: str | None, default: Path | None = None) -> Path:
+    """Choose a new run's folder without making it, so that a mistake leaves nothing behind.
+
+    Unless one is `asked` for, it is `default` or a dated one, numbered if that is taken.
+    """
     if is_follower():  # It writes nothing, and rank 0 may have made the folder already.
         return Path(asked or "runs")
     if asked is None:
-        stamp = f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}"
-        names = itertools.chain([stamp], (f"{stamp}_{count}" for count in itertools.count(2)))
-        return next(Path(name) for name in names if not Path(name).exists())
+        stem = str(default or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}")
+        names = itertools.chain([stem], (f"{stem}_{count}" for count in itertools.count(2)))
+        return next(Path(name) for name in names if not os.path.lexists(name))
     folder = Path(asked).expanduser()
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    is_empty = folder.is_dir() and all(path.name == TRIAL_FILE for path in folder.iterdir())
+    if folder.exists() and not is_empty:
         resumable = (folder / CONFIG_FILE).is_file()
         raise UserError(
             f"run_dir: {folder} exists and is not an empty folder. Name a new one"
@@ -64,10 +72,22 @@ def choose_run_dir(asked: str | None) -> Path:
     return folder
 
 
-def claim_run_dir(asked: str | None) -> Path:
+def beside_model(ckpt: str | None, name: str) -> Path | None:
+    """The folder `name` in the run that a model came from, if there is one and it is writable."""
+    if not ckpt or not (file := best_if_run(Path(ckpt).expanduser())).is_file():
+        return None
+    # A checkpoint, or an exported file, lies one folder below its run.
+    for run_dir in (file.parent.parent, file.resolve().parent.parent):
+        is_run = (run_dir / CONFIG_FILE).is_file() and checkpoint_path(run_dir, "").parent.is_dir()
+        if is_run and os.access(run_dir, os.W_OK | os.X_OK):
+            return run_dir / name
+    return None
+
+
+def claim_run_dir(asked: str | None, default: Path | None = None) -> Path:
     """Makes the folder for a new run. Of two runs that want the same one, only one gets it."""
     while True:
-        folder = choose_run_dir(asked)
+        folder = choose_run_dir(asked, default)
         if is_follower():
             return folder
         try:
@@ -76,6 +96,8 @@ def claim_run_dir(asked: str | None) -> Path:
         except OSError as error:
             if isinstance(error, FileExistsError) and folder.is_dir():
                 continue
+            if asked is None and default is not None:
+                return claim_run_dir(None)
             raise UserError(
                 f"run_dir: {folder} cannot be made: {error.strerror}. Name another folder."
             ) from error
@@ -122,8 +144,15 @@ class RunLog:
 
     def __enter__(self) -> "RunLog":
         self._memory = MemoryHandler(capacity=1)
+        self.warnings: list[str] = []
+        self._memory.addFilter(self._note)
         logging.getLogger("fusedet").addHandler(self._memory)
         return self
+
+    def _note(self, record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            self.warnings.append(record.getMessage().strip())
+        return True
 
     def write_to(self, folder: Path) -> None:
         if not is_follower():
@@ -141,7 +170,7 @@ class RunLog:
 
 
 @contextmanager
-def new_run(asked: str | None) -> Iterator[Callable[[], Path]]:
+def new_run(asked: str | None, default: Path | None = None) -> Iterator[Callable[[], Path]]:
     """Check a new run's folder, and yield a function that makes it and starts its log.
 
     A command calls that only when it has something to write, so a mistake leaves nothing behind.
@@ -150,7 +179,7 @@ def new_run(asked: str | None) -> Iterator[Callable[[], Path]]:
     with RunLog() as run_log:
 
         def make_folder() -> Path:
-            run_log.write_to(folder := claim_run_dir(asked))
+            run_log.write_to(folder := claim_run_dir(asked, default))
             return folder
 
         yield make_folder
@@ -176,6 +205,19 @@ def replaced_atomically(path: Path) -> Iterator[IO[bytes]]:
 
 def cannot_write(path: Path, error: OSError) -> UserError:
     return UserError(f"{path} cannot be written: {error.strerror}. Check the disk.")
+
+
+def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Write rows that have the same keys. No text among them is a formula to a spreadsheet."""
+
+    def as_text(cell: Any) -> Any:
+        is_formula = isinstance(cell, str) and re.match(r"\s*[=+@-](?![\d.e+-]*$)", cell)
+        return f"'{cell}" if is_formula else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(as_text, row) for row in [rows[0], *(r.values() for r in rows)])
+    with replaced_atomically(path) as file:
+        file.write(text.getvalue().encode(errors="replace"))
 
 
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:

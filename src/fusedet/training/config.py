@@ -90,6 +90,7 @@ class EvalConfig(Settings):
     annotations: str | None = None
     split: Literal["val", "test", "train"]
     voc07: bool = False
+    score_threshold: Fraction | None = None
     max_dets: PositiveInt | None = None
     ops: Backend
     run_dir: str | None

@@ -20,6 +20,7 @@ from fusedet.training.capture import with_total
 
 _IMAGES = 4
 _NUDGED_RUNS = 3
+_MARGIN = 2
 # A float32 sum over thousands of products errs by about this much, not by one rounding.
 _SMALLEST_NUDGE = 1e-5
 # Some losses are computed in float32 whatever the model's type.
@@ -39,7 +40,8 @@ def compare(workload: Workload) -> dict[str, dict[str, Any]]:
     rows = {}
     for name, truth in exact.items():
         error = _error(fused[name], truth)
-        allowed = 2 * max(_error(results[name], truth) for results in rounded)
+        nudged = max(_error(results[name], truth) for results in rounded)
+        allowed = _MARGIN * nudged
         in_float64 = _worst_error(fused_exact[name], truth)
         rows[name] = {
             "largest_difference": float(
@@ -47,11 +49,28 @@ def compare(workload: Workload) -> dict[str, dict[str, Any]]:
             ),
             "fused_error": error,
             "reference_error": _error(reference[name], truth),
+            "nudge": _nudge_share(workload),
+            "nudged_error": nudged,
             "allowed_error": allowed,
             "float64_difference": in_float64,
             "passes": error <= allowed and in_float64 <= _FLOAT64_TOLERANCE,
         }
     return rows
+
+
+def explanation(workload: Workload) -> str:
+    """Say what `compare`'s errors are, and why it allows what it does."""
+    return (
+        "Errors are relative, and against the reference in float64. Rounding flips ReLUs and "
+        "hard negatives, so the reference's own error is partly luck. The nudged error is its "
+        f"worst as it is and in {_NUDGED_RUNS} runs with every weight nudged by a share of "
+        f"{_nudge_share(workload):.0e}, and {_MARGIN} times that is allowed. In float64, where "
+        f"nothing flips, the backends must agree to {_FLOAT64_TOLERANCE:.0e} in every tensor."
+    )
+
+
+def _nudge_share(workload: Workload) -> float:
+    return max(torch.finfo(workload.dtype).eps / 2, _SMALLEST_NUDGE)
 
 
 def _results(
@@ -62,7 +81,7 @@ def _results(
     if exact:  # which autocast leaves alone
         model, images = model.double(), images.double()
     if nudge_seed is not None:
-        _nudge(model, max(torch.finfo(workload.dtype).eps / 2, _SMALLEST_NUDGE), nudge_seed)
+        _nudge(model, _nudge_share(workload), nudge_seed)
     torch.manual_seed(0)  # for dropout
     with ops.backend(backend), workload.autocast():
         with torch.no_grad():

@@ -35,10 +35,11 @@ def draw(report: Mapping[str, Any], file: IO[bytes]) -> None:
     for axes, (key, title) in zip((step, *inference), timing_titles(report).items(), strict=True):
         peer = report[key].get("best_peer", "reference")
         ratio = report[key]["speedup"][peer]
+        unclear = ": no clear difference" * (ratio["low"] <= 1 <= ratio["high"])
         _bars(axes, report[key]["ms"], "ms")
         axes.set_title(
             f"{title}\n{ratio['median']:.2f}x the speed of the best peer, {peer}\n"
-            f"(quartiles {ratio['low']:.2f} to {ratio['high']:.2f})",
+            f"(quartiles {ratio['low']:.2f} to {ratio['high']:.2f}{unclear})",
             fontsize=9,
         )
     peaks = report["peak_memory_mb"]

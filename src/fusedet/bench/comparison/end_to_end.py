@@ -61,6 +61,10 @@ def measure(workload: Workload, path: Backend, rounds: int | None) -> dict[str, 
         "resident_images_per_second": 1 / statistics.median(race.resident),
         "images_per_second": 1 / statistics.median(race.from_files),
         "share": vars(speedup(race.resident, race.from_files)),
+        "rounds_ms_per_image": {
+            "resident": [1000 * seconds for seconds in race.resident],
+            "from_files": [1000 * seconds for seconds in race.from_files],
+        },
     }
 
 

@@ -19,7 +19,10 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 30
 
 @dataclass(frozen=True)
 class Ratio:
-    """The median of ratios taken round by round, and their quartiles."""
+    """The ratio of two median times, and the quartiles of the ratios round by round.
+
+    The quartiles are widened to hold the ratio, where noise puts it outside them.
+    """
 
     median: float
     low: float
@@ -31,16 +34,19 @@ class Ratio:
 
 def speedup(baseline: Sequence[float], contender: Sequence[float]) -> Ratio:
     ratios = [slow / fast for slow, fast in zip(baseline, contender, strict=True)]
-    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
-    return Ratio(median, low, high)
+    low, _, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    # The median of `ratios` can exceed 1 while the times that are shown say the opposite.
+    ratio = statistics.median(baseline) / statistics.median(contender)
+    return Ratio(ratio, min(low, ratio), max(high, ratio))
 
 
 def summary(seconds: Mapping[str, Sequence[float]]) -> dict[str, Any]:
-    """Each column's median time, and how much faster `"fused"` is than each of the others."""
+    """Each column's times and their median, and how much faster `"fused"` is than the others."""
     return {
         "rounds": len(seconds["fused"]),
         "best_peer": _fastest_peer(seconds),
         "ms": {name: 1000 * statistics.median(samples) for name, samples in seconds.items()},
+        "rounds_ms": {name: [1000 * s for s in samples] for name, samples in seconds.items()},
         "speedup": {
             name: vars(speedup(samples, seconds["fused"]))
             for name, samples in seconds.items()

@@ -14,6 +14,7 @@ import torch
 
 from fusedet.errors import UserError, first_line
 from fusedet.models.weights.record import WeightsRecord
+from fusedet.models.weights.trials import best_if_sweep
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +60,8 @@ def checkpoint_path(run_dir: Path, name: str) -> Path:
 
 
 def best_if_run(path: Path) -> Path:
-    """The best checkpoint if `path` is a run's folder, and otherwise `path`."""
-    best = checkpoint_path(path, "best")
+    """The best checkpoint if `path` is a run's or a sweep's folder, and otherwise `path`."""
+    best = checkpoint_path(best_if_sweep(path), "best")
     return best if best.is_file() else path
 
 

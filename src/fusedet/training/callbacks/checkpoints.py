@@ -60,12 +60,14 @@ class Checkpoints(lightning.pytorch.callbacks.Checkpoint):
         self.ops_path = ops_path
         self._facts = facts or (lambda task: {})
         self.best = best_metrics(run_dir)
+        self.best_outputs: dict[int, Any] | None = None
+        """The validation behind `best`, unless that came before the run was resumed."""
         self._digest = ""
 
     def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
         key = task.score_key
         if not self.best or task.metrics[key] >= self.best[key]:
-            self.best = self._save(trainer, task, "best")
+            self.best, self.best_outputs = self._save(trainer, task, "best"), task.outputs
             if trainer.is_global_zero:
                 write_json(self.run_dir / "metrics.json", self.best)
 

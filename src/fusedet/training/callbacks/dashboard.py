@@ -97,9 +97,8 @@ class Dashboard(lightning.Callback):
         metrics, key = task.metrics, task.score_key
         if not self.best or metrics[key] >= self.best[key]:
             self.best = metrics
-        scalars = {}
+        scalars = {f"val/{name}": value for name, value in task.validation_figures().items()}
         for figure in task.headline:
-            scalars[f"val/{figure}"] = metrics[figure]
             scalars[f"best/{figure}"] = self.best[figure]
             for name, row in metrics["per_class"].items():
                 if row[figure] is not None:

@@ -22,8 +22,9 @@ from fusedet.data.loading.render import render
 from fusedet.data.loading.rotation import rotate_images
 from fusedet.deploy.evaluator import DetectionEvaluator, Evaluator
 from fusedet.detection import Targets
+from fusedet.reports.page import Photo
 from fusedet.training import optim
-from fusedet.training.capture import CapturedObjective, recorder_for
+from fusedet.training.capture import CapturedObjective, recorder_for, with_total
 from fusedet.training.config import OptimConfig
 from fusedet.training.lightning_private import restore_counters
 from fusedet.training.run_length import run_length
@@ -78,6 +79,7 @@ class Task(lightning.LightningModule, ABC):
         self.validated_step: int | None = None
         self.outputs: dict[int, Any] = {}
         """The latest validation's result for each image, by its index."""
+        self._validation_losses: list[tuple[float, int]] = []  # each batch's, and its size
         self.objective: CapturedObjective | None = None
         self._averaging: WeightAverage | None = None
         self._accumulators: list[GradientEdge] = []
@@ -90,6 +92,28 @@ class Task(lightning.LightningModule, ABC):
     def infer(self, images: Tensor) -> list[Any]:
         """A result for each image, on the CPU."""
         return self.evaluator.infer(self.evaluated_model, images)
+
+    def infer_with_loss(self, images: Tensor, targets: Targets) -> tuple[list[Any], Tensor]:
+        """`infer`'s results, and the total loss. A subclass gets both from one forward pass."""
+        losses = self.compute_losses(self.evaluated_model, images, targets)
+        return self.infer(images), with_total(losses)["total"]
+
+    def validation_figures(self) -> dict[str, float]:
+        """The latest validation's headline metrics, precision, recall and mean loss."""
+        keys = (*self.headline, "precision", "recall")
+        figures = {key: self.metrics[key] for key in keys if key in self.metrics}
+        if self._validation_losses:
+            losses, sizes = zip(*self._validation_losses, strict=True)
+            figures["loss"] = float(np.average(losses, weights=sizes))
+        return figures
+
+    def mistakes(self, outputs: dict[int, Any], metrics: dict[str, Any]) -> dict[str, Any]:
+        """The report's sections on a validation. It adds precision and recall to `metrics`."""
+        return {}
+
+    def photos(self, batch: Batch) -> list[Photo]:
+        """A batch as the report shows it, with its labels as text."""
+        return [Photo(picture) for picture in self.draw_targets(batch)]
 
     def compute_metrics(self) -> dict[str, Any]:
         """The metrics of `outputs`."""
@@ -205,23 +229,29 @@ class Task(lightning.LightningModule, ABC):
 
     def on_validation_epoch_start(self) -> None:
         self._update_average()
-        self.outputs = {}
+        self.outputs, self._validation_losses = {}, []
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         # On a CPU the scores are those of float32, in which `eval` and `predict` run there.
         with self._fixed_weights, torch.autocast("cpu", enabled=False):
-            results = self.infer(self.images_of(batch))
+            images = self.images_of(batch)
+            if self.classes == self.data.classes:
+                results, loss = self.infer_with_loss(images, batch.targets)
+                self._validation_losses.append((float(loss), len(images)))
+            else:  # The labels would mean other classes to the loss.
+                results = self.infer(images)
         self.outputs.update(zip(batch.indices.tolist(), results, strict=True))
 
     def on_validation_epoch_end(self) -> None:
         self._fixed_weights = ops.FixedWeights()
         if self.trainer.world_size > 1:
             shares: list[Any] = [None] * self.trainer.world_size
-            torch.distributed.all_gather_object(shares, self.outputs)
+            torch.distributed.all_gather_object(shares, (self.outputs, self._validation_losses))
             # By index, so that an image that pads a rank's share counts once.
-            self.outputs = {index: output for share in shares for index, output in share.items()}
+            self.outputs = {index: output for share, _ in shares for index, output in share.items()}
+            self._validation_losses = [loss for _, losses in shares for loss in losses]
         self.outputs = dict(sorted(self.outputs.items()))
         self.metrics = self.compute_metrics()
         self.validated_step = self.global_step
-        figures = {f"val/{key}": self.metrics[key] for key in self.headline}  # for callbacks
+        figures = {f"val/{k}": v for k, v in self.validation_figures().items()}  # for callbacks
         self.log_dict(figures | {"score": self.metrics[self.score_key]}, logger=False)

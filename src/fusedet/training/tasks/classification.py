@@ -9,10 +9,18 @@ from torch import Tensor
 from fusedet.data.loading.batches import Batch
 from fusedet.data.loading.render import to_pictures
 from fusedet.deploy.evaluator import ClassificationEvaluator
-from fusedet.detection.structures import PADDING_LABEL, Targets
+from fusedet.detection.structures import PADDING_LABEL, Classification, Targets
 from fusedet.ops.tensors import math_dtype
 from fusedet.reports import pictures
+from fusedet.reports.analysis import analyse_guesses
+from fusedet.reports.page import Photo, classification_sections
 from fusedet.training.tasks.base import PICTURED_IMAGES, Task
+
+
+def _loss(logits: Tensor, targets: Targets) -> Tensor:
+    # A sliver of an image can be too thin to be shown, and then has no label.
+    logits, labels = logits.to(math_dtype(logits.dtype)), targets.labels[:, 0]
+    return F.cross_entropy(logits, labels, ignore_index=PADDING_LABEL, reduction="none").mean()
 
 
 class ClassificationTask(Task):
@@ -22,11 +30,29 @@ class ClassificationTask(Task):
 
     @staticmethod
     def compute_losses(model: Any, images: Tensor, targets: Targets) -> dict[str, Tensor]:
-        # A sliver of an image can be too thin to be shown, and then has no label.
-        logits, labels = model(images), targets.labels[:, 0]
-        logits = logits.to(math_dtype(logits.dtype))
-        losses = F.cross_entropy(logits, labels, ignore_index=PADDING_LABEL, reduction="none")
-        return {"class": losses.mean()}
+        return {"class": _loss(model(images), targets)}
+
+    def infer_with_loss(self, images: Tensor, targets: Targets) -> tuple[list[Any], Tensor]:
+        logits = self.evaluated_model(images)
+        ranked = Classification.ranked(logits.float().softmax(dim=1))
+        return self.evaluator.guesses(ranked), _loss(logits, targets)
+
+    def compute_metrics(self) -> dict[str, Any]:
+        metrics = super().compute_metrics()
+        analyse_guesses(metrics, self._truths(self.outputs), list(self.outputs.values()))
+        return metrics
+
+    def mistakes(self, outputs: dict[int, Any], metrics: dict[str, Any]) -> dict[str, Any]:
+        truths, guesses = self._truths(outputs), list(outputs.values())
+        analyse_guesses(metrics, truths, guesses)
+        return classification_sections(truths, guesses, [self.records[i] for i in outputs])
+
+    def _truths(self, outputs: dict[int, Any]) -> list[str]:
+        return [self.data.classes[self.records[index].truth.labels[0]] for index in outputs]
+
+    def photos(self, batch: Batch) -> list[Photo]:
+        pairs = zip(to_pictures(self.images_of(batch)), self._true_names(batch), strict=True)
+        return [Photo(Image.fromarray(image.numpy()), name) for image, name in pairs]
 
     def draw_targets(self, batch: Batch) -> list[Image.Image]:
         return self._captioned(batch, self._true_names(batch))

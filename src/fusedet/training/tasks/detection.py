@@ -1,5 +1,7 @@
 """Training and scoring a detector."""
 
+from typing import Any
+
 from PIL import Image
 from torch import Tensor
 
@@ -7,9 +9,13 @@ from fusedet.data.loading.batches import Batch
 from fusedet.data.loading.render import to_pictures
 from fusedet.deploy.evaluator import DetectionEvaluator
 from fusedet.detection import Detections, Targets
+from fusedet.detection.matching import ImageMatches
 from fusedet.detection.structures import PADDING_LABEL
 from fusedet.models import Detector
 from fusedet.reports import pictures
+from fusedet.reports.analysis import analyse_detections
+from fusedet.reports.page import Box, Photo, detection_sections
+from fusedet.training.capture import with_total
 from fusedet.training.tasks.base import PICTURED_IMAGES, Task
 
 _MIN_PICTURED_SCORE = 0.3
@@ -23,6 +29,38 @@ class DetectionTask(Task):
     @staticmethod
     def compute_losses(model: Detector, images: Tensor, targets: Targets) -> dict[str, Tensor]:
         return model.losses(images, targets)
+
+    def infer_with_loss(self, images: Tensor, targets: Targets) -> tuple[list[Any], Tensor]:
+        model = self.evaluated_model
+        maps = model.head_maps(images)
+        found = model.decode(maps.predictions(), tuple(images.shape[2:]))
+        results = [Detections(*(column.cpu() for column in own)) for own in found]
+        return results, with_total(model.loss.of_maps(maps, targets))["total"]
+
+    def compute_metrics(self) -> dict[str, Any]:
+        self._match(self.outputs, metrics := super().compute_metrics())
+        return metrics
+
+    def mistakes(self, outputs: dict[int, Any], metrics: dict[str, Any]) -> dict[str, Any]:
+        records = [self.records[index] for index in outputs]
+        return detection_sections(self._match(outputs, metrics), metrics, records)
+
+    def _match(self, outputs: dict[int, Any], metrics: dict[str, Any]) -> list[ImageMatches]:
+        found = list(self.evaluator.detections(outputs).values())
+        return analyse_detections(metrics, [self.records[i].truth for i in outputs], found)
+
+    def photos(self, batch: Batch) -> list[Photo]:
+        photos = []
+        images, targets = to_pictures(self.images_of(batch)), batch.targets
+        for image, boxes, labels in zip(images, *(t.cpu() for t in targets), strict=True):
+            fractions = boxes.numpy() / ([image.shape[1], image.shape[0]] * 2)
+            named = [
+                Box(box, self.data.classes[label], "label")
+                for box, label in zip(fractions, labels.tolist(), strict=True)
+                if label != PADDING_LABEL
+            ]
+            photos.append(Photo(Image.fromarray(image.numpy()), boxes=named))
+        return photos
 
     def detections(self) -> dict[int, Detections]:
         """The latest validation's detections, in original pixels and under the data's labels."""
