@@ -4,12 +4,20 @@ import pytest
 import torch
 
 from fusedet.bench import fused_models, generated_photos, operators, scale
-from fusedet.bench.measure.timing import Ratio, speedup, time_interleaved
+from fusedet.bench.measure.timing import Ratio, speedup, summary, time_interleaved
 from fusedet.data import read_folder
 
 
-def test_ratios_are_taken_round_by_round():
+def test_quartiles_are_taken_round_by_round():
     assert speedup([2, 30, 400, 5000, 60000], [2, 15, 100, 1000, 1000]) == Ratio(4, 2, 5)
+
+
+def test_a_speed_up_is_the_ratio_of_the_times_shown():
+    # Fused wins two rounds of three, but its median time is the longer one.
+    timed = summary({"reference": [1.1, 2.0, 5.5], "fused": [1.0, 4.0, 5.0]})
+    assert timed["ms"] == {"reference": 2000, "fused": 4000}
+    assert timed["speedup"]["reference"] == {"median": 0.5, "low": 0.5, "high": 1.1}
+    assert timed["rounds_ms"]["fused"] == [1000, 4000, 5000]
 
 
 def test_the_benchmark_of_fused_models_runs(capsys):

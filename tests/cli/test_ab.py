@@ -24,12 +24,20 @@ def report_of(run_dir):
 
 def test_the_default_report(tmp_path, device, capsys):
     report = ab(
-        tmp_path / "ab", *TINY, *FEW_SHAPES, f"trainer.accelerator={device.type}", "classes=7"
+        tmp_path / "ab",
+        *TINY,
+        *FEW_SHAPES,
+        f"trainer.accelerator={device.type}",
+        "classes=7",
+        "seed=3",
     )
     assert report["train_step_speedup"] == report["train_step"]["speedup"]["reference"]["median"]
     for key in ("train_step", "inference_1", "inference_batch"):
         ratio = report[key]["speedup"]["reference"]
         assert 0 < ratio["low"] <= ratio["median"] <= ratio["high"]
+        fused, reference = (report[key]["rounds_ms"][name] for name in ("fused", "reference"))
+        assert len(fused) == 2
+        assert ratio["median"] == pytest.approx(sum(reference) / sum(fused))
     ms, best = report["train_step"]["ms"], report["best_peer"]
     assert ms[best] == min(time for name, time in ms.items() if name != "fused")
     assert report["train_step_speedup_vs_best"] == report["train_step"]["speedup"][best]["median"]
@@ -40,7 +48,11 @@ def test_the_default_report(tmp_path, device, capsys):
     assert 0 < report["setup"]["parameters"] < report["setup"]["multiply_adds"]
     assert report["setup"]["captured"] == ["reference", "fused"] * (device.type == "cuda")
     assert Image.open(tmp_path / "ab" / "ab.png").width > 800
-    assert "Training step, batch 4" in capsys.readouterr().out
+    assert report["setup"]["seed"] == 3
+    gradients, printed = report["agreement"]["gradients"], capsys.readouterr().out
+    assert gradients["allowed_error"] == 2 * gradients["nudged_error"]
+    for text in ("Training step, batch 4", "Nudged error", "share of 1e-05, and 2 times that"):
+        assert text in printed
 
 
 def test_in_bfloat16_the_backends_agree_and_float32_is_a_peer(tmp_path):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fusedet.models.weights.checkpoint import read_checkpoint
+from fusedet.runs.results_table import read_rows
 from tests.cli.conftest import LEARNING, fusedet, metrics_of
 from tests.configs import FEW_SHAPES, TINY
 from tests.programs import REPOSITORY, run
@@ -76,6 +77,8 @@ def test_two_processes_share_one_run_and_count_each_image_once(tmp_path, launch)
     together, alone = metrics_of(run_dir), metrics_of(tmp_path / "alone")
     assert together["map"] == pytest.approx(alone["map"], abs=1e-6)
     assert together["map"] > 0
+    assert read_rows(run_dir)[together["epoch"] - 1]["recall"] == pytest.approx(alone["recall"])
+    assert f"<b>{alone['map50']:.3f}</b>" in (run_dir / "report.html").read_text()
     assert [row["objects"] for row in together["per_class"].values()] == [
         row["objects"] for row in alone["per_class"].values()
     ]

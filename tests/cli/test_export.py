@@ -7,13 +7,13 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 
 from fusedet import load
 from fusedet.data.images import read_image
 from fusedet.data.loading.render import IMAGENET_MEAN, IMAGENET_STD
 from fusedet.deploy.export import pt2_file
-from fusedet.deploy.export.module import ExportModule
+from fusedet.deploy.export.module import ExportModule, metadata_of
 from fusedet.detection.coco_metric import to_xywh
 from fusedet.models.weights.checkpoint import read_checkpoint
 from tests.cli.conftest import fusedet, metrics_of
@@ -35,11 +35,38 @@ def run_without(packages, *lines, cwd):
 
 
 def assert_near_the_best(found, detector, path):
-    """The manual's lines resize with Pillow, and so see slightly other pixels."""
     boxes, scores, labels = detector.predict(path, 0.01)
     assert found[0] == detector.classes[labels[0]]
     assert found[1] == pytest.approx(float(scores[0]), abs=0.01)
     assert found[2] == pytest.approx(boxes[0].tolist(), abs=0.5)
+
+
+@pytest.mark.parametrize("resize", ["stretch", "letterbox"])
+@pytest.mark.parametrize("onnx", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_manuals_lines_agree_with_predict_on_real_photos(tmp_path, shared_data, resize, onnx):
+    ckpt = edited(tmp_path / "best.ckpt", resize=resize)
+    detector, scope = load(ckpt, "cpu"), {}
+    if onnx:
+        fusedet("export", f"ckpt={ckpt}", "run_dir=.out")
+        exec(OPEN_ONNX.replace("model.onnx", ".out/model.onnx"), scope)
+    else:  # The model itself stands in for the file, since an export takes long.
+        mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+        scope["meta"] = metadata_of(detector, ExportModule(detector, None))
+        scope["run"] = lambda images: [
+            column.detach().numpy()[None]
+            for column in detector.model.infer((torch.tensor(images) - mean) / std)[0]
+        ]
+    exec(DETECT.removesuffix('print(detect("photo.jpg"))\n'), scope)
+    paths = [min(shared_data.glob(f"{name}/**/*.jpg")) for name in ("chess_sample", "aquarium")]
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.open(paths[0]).crop((0, 300, 2048, 700)).save("sideways.jpg", exif=exif)
+    Image.open(paths[1]).resize((50, 150)).save("small.png")
+    for path in (*paths, "sideways.jpg", "small.png"):
+        boxes, scores, _ = detector.predict(path, 0.1)
+        found = scope["detect"](path, 0.1)
+        assert [score for _, score, _ in found] == pytest.approx(scores.tolist(), abs=0.002)
+        assert found[0][2] == pytest.approx(boxes[0].tolist(), abs=0.5)
 
 
 @pytest.mark.slow
@@ -50,7 +77,6 @@ def test_onnxruntime_alone_gives_the_checkpoints_map(tmp_path, trained, capsys):
     labels = read(folder, "annotations")
     detector, out = load(trained, "cpu"), tmp_path / "out"
     paths = [folder / entry["file_name"] for entry in labels["images"]]
-    # Evaluation's own resizing. Pillow's rounds to bytes, which reorders a weak model's boxes.
     normalised = detector.rendered([read_image(path) for path in paths]).numpy()
     mean, std = (np.float32(values)[:, None, None] for values in (IMAGENET_MEAN, IMAGENET_STD))
     np.save(out / "batch.npy", np.ascontiguousarray(normalised * std + mean))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from fusedet.models.weights.checkpoint import FORMAT_VERSION, read_checkpoint
+from fusedet.runs.results_table import read_rows
 from tests.cli.conftest import fusedet, metrics_of
 
 FILES = [
@@ -33,6 +34,10 @@ def test_its_run_goes_on(file, tmp_path):
     fusedet("train", f"resume={tmp_path / 'run'}", f"trainer.max_epochs={epochs}")
     after = torch.load(last)
     assert after["fusedet"]["finished_epochs"] == epochs
+    assert [row["epoch"] for row in read_rows(tmp_path / "run")] == [epochs]
+    page = (tmp_path / "run" / "report.html").read_text()
+    assert f"no rows before epoch {epochs}" in page
+    assert "did not record its command" in page
     assert after["fusedet"]["format_version"] == FORMAT_VERSION
     assert after["fusedet"]["config"]["model"] == read_checkpoint(file).config["model"]
     assert (

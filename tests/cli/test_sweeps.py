@@ -1,15 +1,22 @@
 import csv
 import re
+import shutil
 import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
+from fusedet import load
+from fusedet import train as train_in_python
 from fusedet.commands import train as train_command
+from fusedet.models.weights.checkpoint import read_checkpoint
+from fusedet.runs.folder import locked, write_csv, write_json
+from fusedet.training.callbacks.results import ResultsTable
 from tests.cli.conftest import fusedet, metrics_of
 from tests.configs import FEW_SHAPES, TINY
 from tests.data.files import write
+from tests.deploy.checkpoints import TRAINED, edited
 from tests.programs import run
 
 
@@ -42,13 +49,17 @@ def test_trials_are_ranked(tmp_path, capsys):
         "ops",
     }
     assert shown[0]["model.backbone.stem_width"].number_value == 8
+    command = (tmp_path / "my sweep" / "3" / "command.txt").read_text()
+    assert "fusedet train model=ssd_resnet_spp ops=reference " in command
     assert re.search(r"Rank +Trial +model +ops +mAP +mAP50", capsys.readouterr().out)
 
 
 def test_it_goes_on_past_a_mistake_and_past_a_crash(tmp_path, monkeypatch, capsys):
     train = train_command.train
     monkeypatch.setattr(
-        train_command, "train", lambda values, _: 1 / 0 if values["seed"] == 1 else train(values)
+        train_command,
+        "train",
+        lambda values, *_, **__: 1 / 0 if values["seed"] == 1 else train(values),
     )
     with pytest.raises(SystemExit):
         fusedet("train", "-m", *TINY, *FEW_SHAPES, "seed=-1,1,2", "run_dir=sweep")
@@ -58,7 +69,7 @@ def test_it_goes_on_past_a_mistake_and_past_a_crash(tmp_path, monkeypatch, capsy
 
 
 def test_ctrl_c_ends_the_sweep_with_what_it_has(tmp_path, monkeypatch):
-    def interrupted(values, _, train=train_command.train):
+    def interrupted(values, _, train=train_command.train, **__):
         if values["seed"] == 1:
             raise KeyboardInterrupt
         return train(values)
@@ -67,6 +78,96 @@ def test_ctrl_c_ends_the_sweep_with_what_it_has(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="130"):
         fusedet("train", "-m", *TINY, *FEW_SHAPES, "seed=0,1,2", "run_dir=sweep")
     assert [row["error"] for row in table_of(tmp_path / "sweep")] == ["", "It did not finish."]
+
+
+def finished_sweep(folder, scores):
+    """Each trial's classes are named after it. None stands for one that did not finish."""
+    for trial, score in enumerate(scores):
+        (folder / str(trial) / "checkpoints").mkdir(parents=True)
+        edited(folder / str(trial) / "checkpoints" / "best.ckpt", [f"{trial}", "b", "c"])
+        write_json(folder / str(trial) / "metrics.json", {"map": score or 0.99})
+        error = None if score else "It did not finish."
+        content = {"overrides": {"seed": str(trial)}, "score": score, "error": error}
+        write_json(folder / str(trial) / "trial.json", content)
+
+
+def test_its_folder_stands_for_the_best_finished_trial(tmp_path, refused):
+    finished_sweep(tmp_path / "sweep", [0.2, 0.5, None, 0.3])
+    assert load("sweep", "cpu").classes[0] == "1"
+    finished_sweep(tmp_path / "young", [None])
+    refused("young is a sweep without a finished trial", "eval", "ckpt=young")
+    refused("did not record its command", "train", "resume=sweep")
+    write(tmp_path / "sweep" / "0" / "trial.json", "{")
+    refused("trial.json cannot be read", "predict", "ckpt=sweep")
+
+
+def test_the_ranking_follows_a_resumed_trial(tmp_path):
+    finished_sweep(tmp_path / "sweep", [1e-9, None])
+    trial = tmp_path / "sweep" / "1"
+    for name in ("best", "last"):
+        shutil.copy(TRAINED, trial / "checkpoints" / f"{name}.ckpt")
+    run = train_in_python(resume=trial)
+    first = table_of(tmp_path / "sweep")[0]
+    assert (first["trial"], first["seed"], float(first["map"])) == ("1", "1", run.score)
+    assert read_checkpoint(tmp_path / "sweep").path == run.best
+
+
+def stop_once(monkeypatch, trial):
+    """Ctrl-C in that trial's second epoch. The list gets each trial and epoch that starts."""
+    started, start = [], ResultsTable.on_train_epoch_start
+
+    def stopping(self, trainer, task):
+        started.append(place := (self._run_dir.name, trainer.current_epoch))
+        if place == (trial, 1) and started.count(place) == 1:
+            raise KeyboardInterrupt
+        start(self, trainer, task)
+
+    monkeypatch.setattr(ResultsTable, "on_train_epoch_start", stopping)
+    return started
+
+
+def test_a_stopped_sweep_continues(tmp_path, monkeypatch, capsys, refused):
+    started = stop_once(monkeypatch, "1")
+    sweep = ("train", "-m", *TINY, *FEW_SHAPES, "trainer.max_epochs=2", "seed=0,1", "run_dir=s 1")
+    with pytest.raises(SystemExit, match="130"):
+        fusedet(*sweep)
+    assert "To continue the sweep: fusedet train resume='s 1'" in capsys.readouterr().out
+    refused("holds a sweep with other settings", *sweep, "ops=reference")
+    with locked(tmp_path / "s 1" / "1"):
+        refused("is in use", "train", "resume=s 1")
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    fusedet("train", "resume=../s 1")
+    assert started == [("0", 0), ("0", 1), ("1", 0), ("1", 1), ("1", 1)]
+    assert {(row["seed"], row["error"]) for row in table_of(tmp_path / "s 1")} == {
+        ("0", ""),
+        ("1", ""),
+    }
+
+
+@pytest.mark.slow
+def test_a_continued_search_is_the_unbroken_one(tmp_path, monkeypatch):
+    search = ("train", "-m", *TINY, *FEW_SHAPES, "trainer.max_epochs=2", "search=optuna")
+    search += ("hydra.sweeper.sampler.n_startup_trials=2",)
+    fusedet(*search, "hydra.sweeper.n_trials=4", "run_dir=unbroken")
+    started = stop_once(monkeypatch, "2")
+    with pytest.raises(SystemExit, match="130"):
+        fusedet(*search, "hydra.sweeper.n_trials=3", "run_dir=stopped")
+    fusedet(*search, "hydra.sweeper.n_trials=3", "run_dir=stopped")
+    fusedet("train", "resume=stopped", "hydra.sweeper.n_trials=4")
+    assert len(started) == 9
+    assert table_of(tmp_path / "stopped") == table_of(tmp_path / "unbroken")
+
+    best = tmp_path / "stopped" / table_of(tmp_path / "stopped")[0]["trial"]
+    fusedet("train", "resume=stopped", "trainer.max_epochs=3")
+    fusedet("train", "resume=stopped")
+    assert started[9:] == [(best.name, 2)]
+    assert float(table_of(tmp_path / "stopped")[0]["map"]) == metrics_of(best)["map"]
+
+
+def test_no_cell_is_a_formula(tmp_path):
+    write_csv(tmp_path / "sweep.csv", [{"a": "=1+A1", "b": "-1e-3", "c": "@x, 猫", "d": -2}])
+    assert table_of(tmp_path) == [{"a": "'=1+A1", "b": "-1e-3", "c": "'@x, 猫", "d": "-2"}]
 
 
 @pytest.mark.parametrize("several", ["trainer=ddp", "trainer.devices=2"])

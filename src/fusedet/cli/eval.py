@@ -29,9 +29,7 @@ def _evaluate(job: Job) -> float:
         )
     if errors := outcome.metrics.get("errors"):
         threshold = outcome.metrics["score_threshold"]
-        say(
-            f"Precision and recall above, and the outcomes below, are at score_threshold={threshold}."
-        )
+        say(f"Precision, recall and the outcomes are counted at score_threshold={threshold}.")
         print_errors(errors)
     kinds = ("*.html", "*.json", "*.png")
     written = [p.name for kind in kinds for p in sorted(outcome.run_dir.glob(kind))]

@@ -17,27 +17,32 @@ def read_command(run_dir: Path) -> str:
 
 def record_command(run_dir: Path, arguments: Sequence[str] | None, resumed: bool) -> None:
     """Record a new run's arguments, or put a resumed run's in place of those for the same keys."""
-    try:
-        start = ["cd", str(Path.cwd()), "&&", "fusedet", "train"]
-        words = shlex.split(read_command(run_dir)) if resumed else start
-    except (ValueError, OSError):  # The file was edited, or the working folder is gone.
+    if arguments is None:
         return
-    if arguments is None or not words:
-        return
-    given = [argument for argument in arguments if _key(argument) not in ("run_dir", "resume")]
-    replaced = {_key(argument) for argument in given if argument[:1] != "-" and "=" in argument}
-    words = [word for word in words if _key(word) not in replaced or "=" not in word]
-    # Hydra allows no flag between overrides.
-    at = max(
-        (i + 1 for i, w in enumerate(words) if "=" in w and w[0] != "-" and i > 1), default=None
-    )
-    words[at or len(words) : at or len(words)] = given
+    words = [argument for argument in arguments if _key(argument) not in ("run_dir", "resume")]
+    if resumed:
+        changes = {_key(word): word for word in words if _key(word)}
+        try:
+            words = shlex.split(read_command(run_dir))
+        except ValueError:  # It was edited.
+            return
+        if not (words and changes):
+            return
+        # Hydra allows no flag between overrides.
+        at = next((i for i, word in enumerate(words) if i > 1 and _key(word)), len(words))
+        later = [word for word in words[at:] if _key(word) not in changes]
+        count = sum(bool(_key(word)) for word in later)
+        words = [*words[:at], *later[:count], *changes.values(), *later[count:]]
+    else:
+        words = ["cd", str(Path().absolute()), "&&", "fusedet", "train", *words]
     with replaced_atomically(run_dir / _FILE) as file:
         file.write(f"{' '.join(map(_quoted, words))}\n".encode(errors="surrogateescape"))
 
 
 def _key(argument: str) -> str:
-    return argument.partition("=")[0].lstrip("+~")
+    """An override's key, or "" for any other word."""
+    is_override = argument[:1] == "~" or ("=" in argument and argument[0] != "-")
+    return argument.partition("=")[0].lstrip("+~") if is_override else ""
 
 
 def _quoted(word: str) -> str:
