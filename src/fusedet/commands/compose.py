@@ -219,6 +219,7 @@ def _in_grammar(value: Any) -> str:
         return f"[{','.join(map(_in_grammar, value))}]"
     if isinstance(value, str | os.PathLike):
         text = os.fspath(value)
-        is_plain = re.fullmatch(r"(?!(null|true|false|inf|nan)$)[a-z/][\w./-]*", text, re.A | re.I)
-        return text if is_plain else quoted_text(text)
+        is_word = re.fullmatch(r"(\d+-)?[a-z/][\w./-]*", text, re.ASCII | re.IGNORECASE)
+        is_constant = text.lower() in ("null", "true", "false", "inf", "nan")
+        return text if is_word and not is_constant else quoted_text(text)
     return "null" if value is None else str(value).lower()

@@ -1,5 +1,6 @@
 """Laying out a line chart, which report.html draws as SVG so that its text stays text."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 Points = Sequence[tuple[float, float]]
 
-_MAX_POINTS = 400
+_CELLS_PER_AXIS = 150
 
 
 class LineChart(NamedTuple):
@@ -35,7 +36,7 @@ def line_chart(
     x_ticks = _ticks(0, 1) if "x" in shares else _ticks(min(xs) - 1, max(xs), integer=True)
     y_ticks = _ticks(0, 1) if "y" in shares else _ticks(min(0, *ys), max(ys))
     placed: dict[str, Points] = {
-        name: [(_share(x, x_ticks), _share(y, y_ticks)) for x, y in _thinned(line)]
+        name: _thinned([(_share(x, x_ticks), _share(y, y_ticks)) for x, y in line])
         for name, line in finite.items()
         if line
     }
@@ -53,4 +54,8 @@ def _share(value: float, ticks: Sequence[float]) -> float:
 
 
 def _thinned(line: Points) -> Points:
-    return [*line[: -1 : math.ceil(len(line) / _MAX_POINTS)], line[-1]]
+    """Keep one of the points in a row that are too close to tell apart."""
+    cells = itertools.groupby(
+        line, lambda point: (int(point[0] * _CELLS_PER_AXIS), int(point[1] * _CELLS_PER_AXIS))
+    )
+    return [next(points) for _, points in cells]

@@ -29,6 +29,8 @@ from fusedet.runs.folder import replaced_atomically
 REPORT_FILE = "report.html"
 
 _PHOTO_SIDE = 560
+# An untrained model's false boxes would hide the photo.
+_MAX_FALSE_BOXES = 25
 _MAX_CURVES, _MAX_CONFUSIONS = 8, 10
 
 
@@ -128,15 +130,19 @@ def _threshold_charts(
 
 def _with_verdicts(record: Record, image: ImageMatches, classes: Sequence[str]) -> Photo:
     sides = [record.width, record.height] * 2
+    false = np.flatnonzero(~image.hits)
     boxes = [
-        Box(box / sides, f"{classes[label]} {score:.2f}", "right" if hit else "false")
-        for box, label, score, hit in zip(
-            image.boxes, image.labels, image.scores, image.hits, strict=True
+        Box(image.boxes[i] / sides, f"{classes[image.labels[i]]} {image.scores[i]:.2f}", kind)
+        for kind, chosen in (
+            ("right", np.flatnonzero(image.hits)),
+            ("false", false[:_MAX_FALSE_BOXES]),
         )
+        for i in chosen
     ]
     missed = zip(image.object_boxes[image.missed], image.object_labels[image.missed], strict=True)
     boxes += [Box(box / sides, classes[label], "missed") for box, label in missed]
-    caption = f"{(~image.hits).sum()} false, {image.missed.sum()} missed: {record.path.name}"
+    drawn = f" (the {_MAX_FALSE_BOXES} surest are drawn)" * (len(false) > _MAX_FALSE_BOXES)
+    caption = f"{len(false)} false{drawn}, {image.missed.sum()} missed: {record.path.name}"
     return Photo(_image_of(record), caption, boxes)
 
 
