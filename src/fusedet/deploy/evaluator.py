@@ -109,7 +109,7 @@ class ClassificationEvaluator(Evaluator):
 
     def guesses(self, ranked: Iterable[Classification]) -> list[tuple[str, float]]:
         """Each image's output, from its classes by probability."""
-        return [(self.classes[c.labels[0]], float(c.scores[0])) for c in ranked]
+        return [(self.classes[int(c.labels[0])], float(c.scores[0])) for c in ranked]
 
     def metrics(self, outputs: Outputs) -> dict[str, Any]:
         truths = np.array([self.records[index].truth.labels[0] for index in outputs])

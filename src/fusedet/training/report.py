@@ -38,6 +38,7 @@ def write_report(
         return
     run_dir = checkpoints.run_dir
     try:
+        (run_dir / REPORT_FILE).unlink(missing_ok=True)  # It would pass for this run's.
         _write(task, loaders, checkpoints, device, list(warnings))
     except Exception as error:  # Whatever it is, the training's results stand.
         log.debug("The cause:", exc_info=True)
