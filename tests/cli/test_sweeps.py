@@ -32,7 +32,8 @@ def hyperparameters_in(run_dir):
 
 
 def test_trials_are_ranked(tmp_path, capsys):
-    swept = ("model=ssd_resnet,ssd_resnet_spp", "ops=fused,reference")
+    write(tmp_path / "mine.yaml", "defaults: [ssd_resnet_spp, _self_]")
+    swept = ("model=ssd_resnet,mine.yaml", "ops=fused,reference")
     fusedet("train", "-m", *swept, *TINY, *FEW_SHAPES, "run_dir=my sweep")
     rows = table_of(tmp_path / "my sweep")
     assert list(rows[0]) == ["rank", "trial", "model", "ops", "map", "map50", "error"]
@@ -50,7 +51,7 @@ def test_trials_are_ranked(tmp_path, capsys):
     }
     assert shown[0]["model.backbone.stem_width"].number_value == 8
     command = (tmp_path / "my sweep" / "3" / "command.txt").read_text()
-    assert "fusedet train model=ssd_resnet_spp ops=reference " in command
+    assert "fusedet train model=mine.yaml ops=reference " in command
     assert re.search(r"Rank +Trial +model +ops +mAP +mAP50", capsys.readouterr().out)
 
 

@@ -1,5 +1,6 @@
 """Running a command under Hydra, once or as a sweep."""
 
+import itertools
 import math
 import os
 import sys
@@ -20,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from fusedet.cli import sweep
 from fusedet.cli.console import quiet_libraries, set_up_console
 from fusedet.cli.launcher_check import LauncherRefusal
-from fusedet.cli.quoting import quote_path, quoted_text
+from fusedet.cli.quoting import path_choices, quote_path, quoted_text
 from fusedet.cli.shorthands import spelled_out
 from fusedet.commands.compose import Job, make_job
 from fusedet.commands.hydra_errors import EXTRAS, explain
@@ -62,7 +63,7 @@ def _run(
 
     def run(config: DictConfig) -> float:
         try:
-            job = _job(config, typed)
+            job = _job(config, typed, arguments)
         except OmegaConfBaseException as error:
             raise UserError(explain(error, verb, quoted)) from error
         if sweeping:
@@ -129,7 +130,7 @@ def _command_line(argv: list[str]) -> Iterator[None]:
         sys.argv = previous
 
 
-def _job(config: DictConfig, typed: Sequence[str]) -> Job:
+def _job(config: DictConfig, typed: Sequence[str], spelled: Sequence[str]) -> Job:
     settings = HydraConfig.get()
     keys = [override.partition("=")[0].lstrip("+~") for override in settings.overrides.task]
     job = make_job(config, keys, settings.runtime)
@@ -138,8 +139,20 @@ def _job(config: DictConfig, typed: Sequence[str]) -> Job:
     folder = job.values["run_dir"] = settings.runtime.output_dir
     if Path(folder, CONFIG_FILE).is_file():  # The sweep was stopped in this trial.
         return Job(job.values | {"resume": folder}, {})
+    return replace(job, arguments=_trial_arguments(settings, typed, spelled))
+
+
+def _trial_arguments(settings: Any, typed: Sequence[str], spelled: Sequence[str]) -> list[str]:
+    """The command line that runs one trial of a sweep by itself."""
+
+    def models(arguments: Sequence[str]) -> list[str]:
+        values = [a.removeprefix("model=") for a in arguments if a.startswith("model=")]
+        return [f"model={model}" for value in values for model in path_choices(value, True)]
+
+    # The option made for a YAML file or a fine-tuned run exists only in this process.
+    as_typed = dict(itertools.zip_longest(models(spelled), models(typed)))
     sources = settings.runtime.config_sources
     flags = [f"--config-dir={s.path}" for s in sources if s.provider == "command-line"]
-    own = [o for o in settings.overrides.task if o.partition("=")[0] not in EXTRAS]
+    own = [as_typed.get(o, o) for o in settings.overrides.task if o.partition("=")[0] not in EXTRAS]
     paths = [o for o in settings.overrides.hydra if o.startswith("hydra.searchpath")]
-    return replace(job, arguments=[*flags, *paths, *own])
+    return [*flags, *paths, *filter(None, own)]
