@@ -1,11 +1,11 @@
-# The modern recipe: a whole ResNet-18, a top-down neck, and one point per cell.
+# The modern recipe: a whole ResNet-18, a two-way neck, a shared head, and one point per cell.
 defaults:
   - ssd_resnet
   - optional recipe: ssd_resnet_plus # recipe/DATA_ssd_resnet_plus.yaml
   - _self_
   - override backbone: resnet18_full
-  - override neck: fpn
-  - override head: tower
+  - override neck: pan
+  - override head: shared
   - override loss: task_aligned
 
 name: ssd_resnet_plus

@@ -10,7 +10,7 @@ data:
     patch: &patch 0.57 # 256 px, for a third of the work
     scale: &scale [0.8, 2.0] # A mosaic then shrinks its tiles by up to a half.
     max_aspect: 1.5
-    plain_share: 0.15
+    plain_share: 0.1
 
 model:
   backbone:
@@ -18,7 +18,7 @@ model:
 
 optim:
   lr: 3.0e-3
-  backbone_lr_factor: 0.4
+  backbone_lr_factor: 0.1
   ema: 0.995
 
 trainer:

@@ -67,6 +67,14 @@ def test_a_run_gives_its_architecture_its_recipe_and_its_image_size(plus, tmp_pa
     assert recipe.follow_data(job.values, data, job.overrides)["data"]["image_size"] == 448
 
 
+def test_a_runs_own_name_stands_for_the_parts_that_its_entry_had_then(tmp_path):
+    earlier = compose("model=ssd_resnet_plus", "model/neck=fpn", "model/head=tower")
+    run = stored_run(tmp_path / "best.ckpt", earlier)
+    typed = composed("train", "model=ssd_resnet_plus", f"model.pretrained={run}")
+    called = compose_job("train", {"model": "ssd_resnet_plus", "model.pretrained": run}).values
+    assert typed["model"]["neck"] == called["model"]["neck"] == earlier["model"]["neck"]
+
+
 @pytest.mark.slow
 def test_what_is_named_goes_before_the_runs_own(plus):
     def values(**settings):

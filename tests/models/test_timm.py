@@ -30,6 +30,19 @@ def saved(name, folder, **options):
     return source.eval(), str(folder / "weights.safetensors")
 
 
+def test_our_mobilenet_computes_timms_maps(tmp_path):
+    source = timm.create_model("mobilenetv2_100", features_only=True)
+    for norm in filter(lambda m: isinstance(m, torch.nn.BatchNorm2d), source.modules()):
+        norm.momentum, norm.weight.data[:] = 1, 4  # so that ReLU6 has something to clip
+    source(images := torch.randn(2, 3, *SIZE))
+    safetensors.torch.save_file(source.state_dict(), file := tmp_path / "weights.safetensors")
+    model = build_detector(compose("model/backbone=mobilenet_v2")["model"], 2, SIZE)
+    load_pretrained(model, str(file))
+    with torch.no_grad():
+        found, expected = (m.double().eval()(images.double()) for m in (model.backbone, source))
+    torch.testing.assert_close(found, expected[1:])
+
+
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", *slow(*ASKED_FOR)])
 def test_it_computes_timms_maps_from_timms_weights_in_their_normalisation(tmp_path, name):
     (source, file), model = saved(name, tmp_path), model_of(name)

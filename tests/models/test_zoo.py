@@ -15,6 +15,7 @@ from tests.configs import compose, options
 SIZE = (64, 64)
 ENTRIES = options("model")
 DETECTORS = [entry for entry in ENTRIES if entry != "spp_classifier"]
+BASIC_ENTRIES = ("ssd_resnet", "ssd_resnet_plus")
 SWAPS = [
     f"model/{group}={option}"
     for group in ("backbone", "neck", "head", "loss")
@@ -73,7 +74,7 @@ def assert_both_paths_take_the_same_step(model):
         grads = {name: parameter.grad for name, parameter in twin.named_parameters()}
         results.append({"loss": loss.detach(), **grads, **dict(twin.named_buffers())})
     fused, reference = results
-    assert fused["backbone.conv1.weight"].any()
+    assert next(grad for name, grad in fused.items() if name.startswith("backbone.")).any()
     for name, expected in reference.items():
         assert relative_error(fused[name], expected) <= torch.finfo(torch.float32).eps, name
 
@@ -86,8 +87,8 @@ def test_every_entry_at_its_full_size(entry, winograd_at_any_size):
 @pytest.mark.parametrize("swap", SWAPS)
 @pytest.mark.parametrize(
     "entry",
-    # Two entries are themselves ssd_resnet with another backbone.
-    [pytest.param(e, marks=[pytest.mark.slow] * e.endswith(("34", "50"))) for e in DETECTORS],
+    # The other entries are these with another part or two.
+    [pytest.param(e, marks=[pytest.mark.slow] * (e not in BASIC_ENTRIES)) for e in DETECTORS],
 )
 def test_every_swap_of_one_part(entry, swap):
     assert_both_paths_take_the_same_step(model_of(f"model={entry}", swap, factor=8))

@@ -1,4 +1,3 @@
-# With ReLU in place of ReLU6, which lets each block run as one operator.
 _target_: fusedet.models.MobileNet
 imagenet_weights: timm/mobilenetv2_100.ra_in1k@5afa12513b048c79b9147a5d210e9bdc50035481
 frozen_stages: 0

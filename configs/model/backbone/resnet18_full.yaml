@@ -1,6 +1,6 @@
 # All four stages, down to stride 32.
 _target_: fusedet.models.ResNet
-imagenet_weights: timm/resnet18.a1_in1k
+imagenet_weights: timm/resnet18.tv_in1k@bbd144b3e5565108aad885f145491d11bc6ce807
 frozen_stages: 0
 frozen_norms: false
 stem_width: 64

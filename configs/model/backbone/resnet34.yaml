@@ -1,6 +1,6 @@
 # Without the fourth stage, and with the third at stride 1, so that it ends at stride 8.
 _target_: fusedet.models.ResNet
-imagenet_weights: timm/resnet34.tv_in1k
+imagenet_weights: timm/resnet34.tv_in1k@1b7b21cca82ff974d341713f777bf740c2db38c4
 frozen_stages: 0
 frozen_norms: false
 stem_width: 64

@@ -51,6 +51,7 @@ def spelled_out(verb: str, arguments: Sequence[str], sweeping: bool) -> list[str
         options = (model_file_option(m, typed) if is_file(m) else m for m in choices("model"))
         changes["model"] = [f"model={','.join(options)}"]
     elif option := implied_model(verb, typed, choices("model.pretrained"), folders):
+        changes["model"] = []
         changes["model.pretrained"] = [
             f"model={option}",
             f"model.pretrained={typed['model.pretrained']}",

@@ -116,12 +116,16 @@ def _take_preprocessing(values: dict[str, Any], overrides: dict[str, Any], runti
 def implied_model(
     verb: str, settings: Mapping[str, Any], sources: Sequence[object], folders: Sequence[Path]
 ) -> str | None:
-    """The option for the architecture of the runs in `sources`, unless a model is named."""
-    if not any(sources) or verb not in TRAINING_VERBS:
+    """The option for the architecture of the runs in `sources`, unless another is named."""
+    if not any(sources) or verb not in TRAINING_VERBS or {"resume", "ckpt"} & settings.keys():
         return None
-    if {"model", "resume", "ckpt"} & settings.keys():
-        return None
-    if experiment := settings.get("experiment"):
+    if "model" in settings:
+        # A zoo entry's parts may have changed since the run, which its name then still stands for.
+        runs = filter(None, map(pretrained_run, sources))
+        names = {run.config["model"]["name"] for run in runs}
+        if names != {str(settings["model"])} or "model.partial_weights" in settings:
+            return None
+    elif experiment := settings.get("experiment"):
         with suppress(HydraException):  # The real composition explains it.
             chosen = [f"experiment={experiment}", *_search_path(folders)]
             if compose(verb, chosen)[1].choices["model"] != compose(verb, [])[1].choices["model"]:

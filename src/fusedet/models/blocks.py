@@ -139,15 +139,18 @@ class Inverted(Block):
             }
         )
         for number, (name, conv) in enumerate(convolutions.items(), start=1):
-            act = "identity" if conv is narrowing else "relu"
+            act = "identity" if conv is narrowing else "relu6"
             self.add_module(name, conv)
             self.add_module(f"bn{number}", BatchNormAct2d(conv.out_channels, act=act))
         self.has_residual = (channels, stride) == (width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        modules = list(self.children())
-        layers = list(zip(modules[::2], modules[1::2], strict=True))
-        return chained(x, layers, _IDENTITY if self.has_residual else None)
+        *hidden, narrowing, norm = self.children()
+        y = x
+        for layer in zip(hidden[::2], hidden[1::2], strict=True):
+            y = chained(y, [layer])  # Only a chain's last layer can end in ReLU6.
+        y = norm(narrowing(y), x) if self.has_residual else chained(y, [(narrowing, norm)])
+        return y
 
 
 BLOCKS: dict[str, type[Block]] = {

@@ -34,7 +34,7 @@ class MobileNet(BaseBackbone):
         super().__init__()
         self.imagenet_weights = imagenet_weights
         self.conv_stem = convolution(3, stem_width, kernel_size=3, stride=_FIRST_STRIDE)
-        self.bn1 = BatchNormAct2d(stem_width)
+        self.bn1 = BatchNormAct2d(stem_width, act="relu6")
         self.blocks = nn.ModuleList()
         channels, stride, last_at = stem_width, _FIRST_STRIDE, {}
         for index, stage in enumerate(stages):
