@@ -5,10 +5,14 @@ defaults:
   - model/postprocess: null
 
 ckpt: null
-source: null # an image or a folder of them; null takes the split of the checkpoint's data
+source: null # an image, a video, a folder or a glob; null takes the split of the checkpoint's data
 split: val # val, test or train
-score_threshold: 0.25 # eval suggests one
-draw: true # write the pictures with their boxes
+score_threshold: null # null is 0.25, or with labels the one that had the best F1 on val
+classes: null # [cat,dog] finds only these
+nms_iou: null # the overlap above which the weaker of two boxes goes; null is the checkpoint's
+every: 1 # take every Nth frame of a video
+labels: null # yolo, coco, voc or label-studio: also write label files for a labelling tool
+draw: true # write the pictures and videos with their boxes
 device: auto # auto, cpu, cuda or cuda:N
 ops: auto # auto, fused or reference
 run_dir: null # a new or empty folder; null makes predict/ in the model's run, or one under runs/

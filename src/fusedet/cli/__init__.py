@@ -15,7 +15,7 @@ from fusedet.errors import UserError, printable
 VERBS = {
     "train": "train a model, or continue a run",
     "eval": "score a checkpoint, an exported model or a file of detections",
-    "predict": "run a trained model on images, and draw what it finds",
+    "predict": "run a trained model on images or videos, and draw or label what it finds",
     "export": "write a checkpoint as an ONNX or torch.export file",
     "ab": "compare the fused backend with plain PyTorch: speed, memory and accuracy",
     "check-data": "show how a data set is understood, and write it as COCO JSON",

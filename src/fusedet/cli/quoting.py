@@ -1,4 +1,4 @@
-"""Quoting file paths for Hydra's override grammar."""
+"""Quoting file paths and names for Hydra's override grammar."""
 
 import os
 import re
@@ -29,6 +29,14 @@ def quote_path(argument: str, sweeping: bool) -> str:
         return argument
     choices = path_choices(value, sweeping and key != "run_dir")
     return f"{key}={','.join(_quoted(choice, key.endswith('data.root')) for choice in choices)}"
+
+
+def quote_names(argument: str, key: str) -> str:
+    """Quotes `key=a,b` or `key=[a,b]` as a list of texts, so that `no` and `Möwe` stay names."""
+    given, _, value = argument.partition("=")
+    if given != key or value in ("", "null"):
+        return argument
+    return f"{key}={_quoted(value if value[0] + value[-1] == '[]' else f'[{value}]', True)}"
 
 
 def path_choices(value: str, sweeping: bool) -> list[str]:

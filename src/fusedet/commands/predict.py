@@ -1,22 +1,36 @@
-"""`predict`: running a trained model on image files."""
+"""`predict`: running a trained model on images and videos."""
 
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import PositiveInt
+from rich.progress import Progress
+
 from fusedet import ops
+from fusedet.commands import prelabel
 from fusedet.commands.opening import LoadedModel, open_checkpoint
 from fusedet.data.coco_export import category_ids
 from fusedet.data.images import DecodedImage, read_image
+from fusedet.data.label_files import LabelFormat, LabelledImage, check_names
 from fusedet.data.reading.files import DRAWN_FOLDER
-from fusedet.data.reading.sources import Source, find_sources, picture_names, split_sources
+from fusedet.data.reading.sources import (
+    Source,
+    find_sources,
+    is_video,
+    picture_names,
+    split_sources,
+)
 from fusedet.data.results import image_results
-from fusedet.deploy import Classification
+from fusedet.deploy import Classification, Predictor
+from fusedet.deploy.drawing import with_result
 from fusedet.deploy.exported_model import format_of
+from fusedet.deploy.predictor import SCORE_THRESHOLD
 from fusedet.detection import Detections
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
@@ -37,11 +51,15 @@ class PredictConfig(Settings):
     ckpt: str | None
     source: str | None
     split: Literal["val", "test", "train"]
-    score_threshold: Fraction
+    score_threshold: Fraction | None
     draw: bool
     device: str
     ops: Backend
     run_dir: str | None
+    classes: list[str | int] | str | int | None = None
+    nms_iou: Fraction | None = None
+    every: PositiveInt = 1
+    labels: LabelFormat | None = None
 
 
 @dataclass
@@ -51,10 +69,22 @@ class PredictionRun:
     """predictions.json"""
     images: list[dict[str, Any]] = field(default_factory=list)
     """images.json: every file, with its size or its error."""
+    videos: list[dict[str, Any]] = field(default_factory=list)
+    """videos.json. The frames' results are only in frames.jsonl, since they may be millions."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """How often each class was found, in images and frames."""
+    score_threshold: float = SCORE_THRESHOLD
+    review: list[LabelledImage] = field(default_factory=list)
+    """With `labels`: the images, the least sure first."""
+
+
+Outcome = tuple[Any, float]
+"""An image's `Detections` or `Classification`, and its uncertainty if labels are written."""
+Infer = Callable[[Sequence[DecodedImage]], list[Outcome]]
 
 
 def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> PredictionRun:
-    """Runs a model on image files, and writes what it finds to `run_dir` image by image.
+    """Runs a model on images and videos, and writes what it finds to `run_dir` as it goes.
 
     Args:
         values: The keys of `PredictConfig`.
@@ -70,40 +100,121 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
     ):
         trained = open_checkpoint(config.ckpt, overrides, config.device)
         sources, categories = _sources(config, trained)
-        device = trained.predictor.device
-        backend = format_of(trained.stored.path) or ops.resolve_backend(device)
-        log.info("Operators: %s, on %s.", backend, device.type)
-        names = dict(zip(sources, picture_names(sources), strict=True))
-        classes = trained.predictor.classes
-        results: list[dict[str, Any]] = []
-        images: list[dict[str, Any]] = []
-        written = 0
-        with progress_bar(show=True) as bar, ops.FixedWeights():
-            task = bar.add_task("Predicting", total=len(sources), note="")
-            for source, outcome in _outcomes(sources, trained, config.score_threshold):
-                bar.advance(task)
-                images.append(entry := {"id": source.image_id, "file_name": source.file_name})
-                if isinstance(outcome, UserError):
-                    log.warning("Skipped: %s", outcome)
-                    entry["error"] = str(outcome)
-                    if not written:  # If no file can be read, no folder is made.
-                        continue
-                else:
-                    size, found = outcome
-                    results += (own := _results(source, found, classes, categories))
-                    files.add("predictions.json", own)
-                    entry |= {"height": size[0], "width": size[1]}
-                    if config.draw:
-                        entry["picture"] = name = f"{DRAWN_FOLDER}/{names[source]}"
-                        _draw(source.path, size, found, classes, files.folder / name)
-                files.add("images.json", images[written:])
-                written = len(images)
-        if not written:
+        photos = [source for source in sources if not is_video(source.path)]
+        videos = [source for source in sources if is_video(source.path)]
+        _check_keys(config, trained, photos, videos)
+        predictor = trained.predictor.selecting(config.classes, config.nms_iou)
+        if videos:  # Without PyAV, this raises a UserError.
+            from fusedet.commands.predict_video import VideoJob
+        backend = format_of(trained.stored.path) or ops.resolve_backend(predictor.device)
+        log.info("Operators: %s, on %s.", backend, predictor.device.type)
+        run = PredictionRun(Path(), score_threshold=_threshold(config, trained))
+        classes, batch_size = predictor.classes, trained.data_config.batch_size
+        labels = config.labels and prelabel.LabelWriter(config.labels, files, classes, categories)
+        infer = _inference(predictor, run.score_threshold, labelling=labels is not None)
+        least_size = predictor.framing.size
+        with (
+            progress_bar(show=True) as bar,
+            ops.FixedWeights(),
+            closing(labels) if labels else nullcontext(),
+        ):
+            outcomes = _outcomes(photos, infer, least_size, batch_size)
+            if photos:
+                _record(run, photos, outcomes, classes, categories, config.draw, files, labels, bar)
+            if videos:
+                reading = least_size, batch_size, config.every
+                job = VideoJob(infer, classes, *reading, config.draw, files, labels, run.counts)
+                for source, name in zip(videos, picture_names(videos, ".mp4"), strict=True):
+                    run.videos.append(entry := job.run(source, name, bar))
+                    if "error" in entry and len(sources) == 1:
+                        raise UserError(f"source: {entry['error']}")
+                    if "error" in entry:
+                        log.warning("Skipped: %s", entry["error"])
+        if all("error" in entry for entry in run.images + run.videos):
+            kind = "image" if photos else "video"
             raise UserError(
-                f"source: no image could be read from {config.source}. Check the files."
+                f"source: no {kind} could be read from {config.source}. Check the files."
             )
-        _warn_if_capped(trained.predictor.model, results)
-    return PredictionRun(files.folder, results, images)
+        if videos:
+            files.add("videos.json", run.videos)
+        _warn_if_capped(trained.predictor.model, run.results)
+        run.run_dir, run.review = files.folder, labels.images if labels else []
+    return run
+
+
+def _check_keys(
+    config: PredictConfig, trained: LoadedModel, photos: Sequence[Source], videos: Sequence[Source]
+) -> None:
+    if config.every > 1 and not videos:
+        raise UserError(f"every={config.every} is for videos, but source has none. Remove it.")
+    if config.labels is None:
+        return
+    if trained.predictor.model.task != "detect":
+        path = trained.stored.path
+        raise UserError(f"labels is for detectors, but {path} is a classifier. Remove it.")
+    if photos and videos:
+        raise UserError(f"labels: {config.source} has images and videos. Label one kind at a time.")
+    check_names(config.labels, [source.file_name for source in photos])
+
+
+def _threshold(config: PredictConfig, trained: LoadedModel) -> float:
+    if config.score_threshold is not None:
+        return config.score_threshold
+    return prelabel.labelling_threshold(trained.stored) if config.labels else SCORE_THRESHOLD
+
+
+def _inference(predictor: Predictor, threshold: float, labelling: bool) -> Infer:
+    def infer(images: Sequence[DecodedImage]) -> list[Outcome]:
+        if not labelling:
+            return [(found, 0.0) for found in predictor.infer(images, threshold)]
+        model: Any = predictor.model  # An exported one has nothing below its own threshold.
+        lowest = max(prelabel.NEAR_MISS * threshold, model.postprocess.score_threshold)
+        return [
+            (
+                Detections(*(column[found.scores > threshold] for column in found)),
+                prelabel.uncertainty(found.scores, threshold),
+            )
+            for found in predictor.infer(images, min(lowest, threshold))
+        ]
+
+    return infer
+
+
+def _record(
+    run: PredictionRun,
+    sources: Sequence[Source],
+    outcomes: Iterator[tuple[Source, UserError | tuple[Size, Outcome]]],
+    classes: Sequence[str],
+    categories: Mapping[str, int],
+    draw: bool,
+    files: GrowingResults,
+    labels: prelabel.LabelWriter | None,
+    bar: Progress,
+) -> None:
+    """Adds each image's outcome to `run` and to the files."""
+    names, written = dict(zip(sources, picture_names(sources), strict=True)), 0
+    task = bar.add_task("Predicting", total=len(sources), note="")
+    for source, outcome in outcomes:
+        bar.advance(task)
+        run.images.append(entry := {"id": source.image_id, "file_name": source.file_name})
+        if isinstance(outcome, UserError):
+            log.warning("Skipped: %s", outcome)
+            entry["error"] = str(outcome)
+            if not written:  # If no file can be read, no folder is made.
+                continue
+        else:
+            size, (found, doubt) = outcome
+            run.results += (own := _results(source, found, classes, categories))
+            run.counts.update(result["category_name"] for result in own)
+            files.add("predictions.json", own)
+            entry |= {"height": size[0], "width": size[1]}
+            if labels:
+                labels.add(source.file_name, source.image_id, size, found, doubt)
+            if draw:
+                entry["picture"] = name = f"{DRAWN_FOLDER}/{names[source]}"
+                _draw(source.path, size, found, classes, files.folder / name)
+        files.add("images.json", run.images[written:])
+        written = len(run.images)
 
 
 def _warn_if_capped(model: Any, results: Sequence[Mapping[str, Any]]) -> None:
@@ -120,12 +231,12 @@ def _warn_if_capped(model: Any, results: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source], dict[str, int]]:
-    """The images, and an id for each of the model's classes."""
+    """The images and videos, and an id for each of the model's classes."""
     if config.source is None:
         data = trained.read_split(config.split)
         sources, ids = split_sources(data, config.split), category_ids(data, config.split)
     else:
-        sources = find_sources(Path(config.source).expanduser())
+        sources = find_sources(Path(config.source).expanduser(), videos=True)
         ids = dict(trained.stored.category_ids)
     for name in trained.stored.classes:
         ids.setdefault(name, max(ids.values(), default=0) + 1)
@@ -133,21 +244,21 @@ def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source],
 
 
 def _outcomes(
-    sources: Sequence[Source], trained: LoadedModel, score_threshold: float
-) -> Iterator[tuple[Source, UserError | tuple[Size, Detections | Classification]]]:
+    sources: Sequence[Source], infer: Infer, least_size: Size | None, batch_size: int
+) -> Iterator[tuple[Source, UserError | tuple[Size, Outcome]]]:
     """Each file's size and result, or why it has none, in the files' order."""
-    predictor, pending = trained.predictor, iter(sources)
-    while batch := list(itertools.islice(pending, trained.data_config.batch_size)):
+    pending = iter(sources)
+    while batch := list(itertools.islice(pending, batch_size)):
         images: dict[Source, DecodedImage] = {}
-        outcomes: dict[Source, UserError | tuple[Size, Detections | Classification]] = {}
+        outcomes: dict[Source, UserError | tuple[Size, Outcome]] = {}
         for source in batch:
             try:
-                images[source] = read_image(source.path, predictor.framing.size)
+                images[source] = read_image(source.path, least_size)
             except UserError as error:
                 outcomes[source] = error
-        results = predictor.infer(list(images.values()), score_threshold) if images else []
-        for (source, image), found in zip(images.items(), results, strict=True):
-            outcomes[source] = (image.size, found)
+        results = infer(list(images.values())) if images else []
+        for (source, image), outcome in zip(images.items(), results, strict=True):
+            outcomes[source] = (image.size, outcome)
         yield from ((source, outcomes[source]) for source in batch)
 
 
@@ -167,11 +278,8 @@ def _results(
 def _draw(
     path: Path, size: Size, found: Detections | Classification, classes: Sequence[str], to: Path
 ) -> None:
-    picture, zoom = pictures.zoomed(path, size, min(max(*size, _MIN_SIDE), _MAX_SIDE))
-    if isinstance(found, Detections):
-        pictures.annotated(picture, found.boxes * zoom, found.labels, classes, found.scores)
-    else:
-        picture = pictures.titled(picture, f"{classes[int(found.labels[0])]} {found.scores[0]:.2f}")
+    picture, _ = pictures.zoomed(path, size, min(max(*size, _MIN_SIDE), _MAX_SIDE))
+    picture = with_result(picture, size, found, classes)
     with replaced_atomically(to) as file:
         # Without subsampled colour, which would smear the captions.
         picture.save(file, "JPEG", quality=90, subsampling=0)

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from fusedet.data.images import DecodedImage, from_pillow, read_image
+from fusedet.data.reading.sources import find_sources, is_glob, is_video
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 
@@ -23,19 +24,34 @@ _CHANNELS = (1, 2, 3, 4)
 _OVERSHOOT = 0.01
 
 
+def listed(images: Any) -> Any:
+    """The image files of a folder or a glob, sorted by path. Anything else stays as it is."""
+    if isinstance(images, str | os.PathLike):
+        path = Path(images).expanduser()
+        if os.path.isdir(path) or is_glob(path):  # noqa: PTH112, since Path refuses long names
+            return [source.path for source in find_sources(path, "images")]
+    return images
+
+
 def is_many(images: object) -> bool:
     if isinstance(images, np.ndarray | Tensor):
         return images.ndim == 4
     return isinstance(images, Iterable) and not isinstance(images, str | bytes)
 
 
-def decoded(image: object, name: str, network_size: Size, layout: Layout | None) -> DecodedImage:
+def decoded(
+    image: object, name: str, network_size: Size | None, layout: Layout | None
+) -> DecodedImage:
     """One image, as evaluation would read it from a file. Errors call it `name`."""
     if isinstance(image, str | os.PathLike):
         path = Path(image).expanduser()
         if not path.is_file():
-            cure = "Give a list of its files." if path.is_dir() else "Check the path."
+            cure = "Give the folder by itself." if path.is_dir() else "Check the path."
             raise UserError(f"{name}: {path} is not a file. {cure}")
+        if is_video(path):
+            raise UserError(
+                f"{name}: {path} is a video. Give its frames, or use `fusedet predict`."
+            )
         return read_image(path, network_size)
     if isinstance(image, Tensor):
         image = image.detach().cpu()

@@ -1,11 +1,12 @@
 """A trained model with its preprocessing, ready for images."""
 
+import copy
 import itertools
 import os
-from collections.abc import Sequence, Sized
+from collections.abc import Iterable, Sequence, Sized
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import PositiveInt
@@ -18,6 +19,7 @@ from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import Sources, render
 from fusedet.deploy import inputs
 from fusedet.deploy.exported_model import ExportedModel, format_of
+from fusedet.deploy.result import result_of
 from fusedet.detection.structures import Classification, Detections
 from fusedet.errors import UserError
 from fusedet.models import Classifier, Detector
@@ -30,6 +32,7 @@ SCORE_THRESHOLD = 0.25
 class _Options(Settings):
     score_threshold: Fraction
     batch_size: PositiveInt
+    nms_iou: Fraction | None
 
 
 class Predictor:
@@ -58,6 +61,8 @@ class Predictor:
         self.model = model.eval().to(self.device)
         self.classes = list(classes)
         self.framing = framing
+        self._selection: tuple[Tensor, int] | None = None
+        """The labels to keep, and the most detections of them."""
 
     def predict(
         self,
@@ -65,36 +70,86 @@ class Predictor:
         score_threshold: float = SCORE_THRESHOLD,
         batch_size: int = 8,
         layout: inputs.Layout | None = None,
+        *,
+        classes: Iterable[str | int] | str | int | None = None,
+        nms_iou: float | None = None,
     ) -> Any:
         """Finds the objects in one image or in several.
 
         Args:
-            images: An image, a list of them, or an array of four dimensions. An image is a path, a
-                PIL image, or an RGB or grey array or tensor, in uint8 or in floats from 0 to 1.
+            images: An image, a list of them, an array of four dimensions, a folder, or a glob such
+                as "photos/*.jpg". An image is a path, a PIL image, or an RGB or grey array or
+                tensor, in uint8 or in floats from 0 to 1.
             score_threshold: Only higher scores are kept.
             batch_size: How many images run at once.
             layout: "HWC" or "CHW", where an array's shape does not tell.
+            classes: The only classes to find, by name or label.
+            nms_iou: The overlap above which the weaker of two boxes goes, in the model's place.
 
         Returns:
-            `Detections` for one image, and a list of them for several. Boxes are (x0, y0, x1, y1)
-            in the upright image's pixels, best first, on the CPU. A classifier gives a
-            `Classification` in their place.
+            A `DetectionResult` for one image, and a list of them for several. It unpacks as
+            `boxes, scores, labels`. Boxes are (x0, y0, x1, y1) in the upright image's pixels, best
+            first, on the CPU. A classifier gives a `ClassificationResult` in its place.
         """
-        options = checked(_Options, {"score_threshold": score_threshold, "batch_size": batch_size})
-        many = inputs.is_many(images)
-        pending = (
-            inputs.decoded(image, f"images[{i}]" if many else "images", self.framing.size, layout)
-            for i, image in enumerate(images if many else [images])
-        )
+        asked = {"score_threshold": score_threshold, "batch_size": batch_size, "nms_iou": nms_iou}
+        options = checked(_Options, asked)
+        predictor = self.selecting(classes, options.nms_iou)
+        many = inputs.is_many(images := inputs.listed(images))
+
+        def decoded(index: int, image: object) -> DecodedImage:
+            name = f"images[{index}]" if many else "images"
+            return inputs.decoded(image, name, self.framing.size, layout)
+
+        pending = ((im, decoded(i, im)) for i, im in enumerate(images if many else [images]))
         results: list[Any] = []
         # One batch would not repay the cache. A caller's own `FixedWeights` then stays in effect.
         one_batch = not many or (isinstance(images, Sized) and len(images) <= options.batch_size)
         with nullcontext() if one_batch else ops.FixedWeights():
             while batch := list(itertools.islice(pending, options.batch_size)):
-                results += self.infer(batch, options.score_threshold)
-        if self.model.task == "detect":
-            results = [found._replace(boxes=found.boxes.float()) for found in results]
+                found = predictor.infer([image for _, image in batch], options.score_threshold)
+                results += [
+                    result_of(own, self.classes, given, image.size, layout)
+                    for own, (given, image) in zip(found, batch, strict=True)
+                ]
         return results if many else results[0]
+
+    def selecting(
+        self, classes: Iterable[str | int] | str | int | None, nms_iou: float | None
+    ) -> Self:
+        """A predictor on the same weights with `predict`'s `classes` and `nms_iou`."""
+        if classes is None and nms_iou is None:
+            return self
+        if self.model.task != "detect":
+            key = "nms_iou" if classes is None else "classes"
+            raise UserError(f"{key} is for detectors, but this model is a classifier. Remove it.")
+        result, model = copy.copy(self), copy.copy(self.model)
+        own: Any = model.postprocess
+        changes: dict[str, Any] = {} if nms_iou in (None, own.nms_iou) else {"nms_iou": nms_iou}
+        if changes and isinstance(model, ExportedModel) and model.metadata["nms"]:
+            raise UserError(
+                f"nms_iou is fixed at {own.nms_iou} in {model.path}. Export it again with "
+                f"model.postprocess.nms_iou={nms_iou}, or with nms=false."
+            )
+        if classes is not None:
+            result._selection = torch.tensor(self._labels_of(classes)), own.max_detections
+            # The cap comes after the choice, so that other classes do not use it up.
+            changes["max_detections"] = len(self.classes) * own.candidates_per_class
+        model.postprocess, result.model = own.model_copy(update=changes), model
+        return result
+
+    def _labels_of(self, classes: Any) -> list[int]:
+        classes = classes.tolist() if hasattr(classes, "tolist") else classes
+        asked = list(classes) if inputs.is_many(classes) else [classes]
+        # The command line gives text, and there a name outranks a label of the same digits.
+        known: dict[object, int] = {
+            key: label for label in range(len(self.classes)) for key in (label, str(label))
+        }
+        known |= {name: label for label, name in enumerate(self.classes)}
+        wrong = [each for each in asked if not (isinstance(each, str | int) and each in known)]
+        if wrong or not asked:
+            cause = f"the model has no class {wrong[0]!r}" if wrong else "the list is empty"
+            raise UserError(f"classes: {cause}. Choose among {self.classes}.")
+        return [known[each] for each in asked]
 
     @torch.no_grad()
     def infer(
@@ -102,6 +157,13 @@ class Predictor:
     ) -> list[Detections | Classification]:
         """The results for one batch. Boxes are float64, as evaluation's are."""
         results: list[Any] = self.model.infer(self.rendered(images), score_threshold)
+        if self._selection is not None:
+            labels, most = self._selection
+            kept = [torch.isin(found.labels, labels).nonzero()[:most, 0] for found in results]
+            results = [
+                Detections(*(column[rows] for column in found))
+                for found, rows in zip(results, kept, strict=True)
+            ]
         return [
             self.framing.to_image(found, image.size) if isinstance(found, Detections) else found
             for found, image in zip(results, images, strict=True)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -62,6 +63,19 @@ class GrowingResults:
                 _replace_end(path, end, _CLOSING)
             raise cannot_write(path, error) from error
         self._ends[name] += len(text)
+
+    def add_line(self, name: str, entry: Any) -> None:
+        """Append to the JSON Lines file of this name."""
+        path, line = self.folder / name, json.dumps(entry).encode() + b"\n"
+        end = self._ends.setdefault(name, 0)
+        try:
+            with path.open("ab", buffering=len(line) + 1) as file:
+                file.write(line)
+        except OSError as error:
+            with suppress(OSError):  # so that no half line stays
+                os.truncate(path, end)
+            raise cannot_write(path, error) from error
+        self._ends[name] += len(line)
 
 
 def _replace_end(path: Path, start: int, content: bytes) -> None:

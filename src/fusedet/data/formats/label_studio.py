@@ -48,7 +48,9 @@ def _is_export(text: str) -> bool:
 
 def _regions(task: Mapping[str, Any]) -> list[list[Result]] | None:
     """The results of each drawn shape, remarks last. None if nobody has finished the task."""
-    finished = [entry for entry in task["annotations"] if not entry.get("was_cancelled")]
+    # An export always has annotations, so a model's boxes count only in a file made for import.
+    entries = task.get("predictions") if "annotations" not in task else None
+    finished = [entry for entry in entries or task["annotations"] if not entry.get("was_cancelled")]
     if not finished:
         return None
     regions, remarks = defaultdict(list), defaultdict(list)

@@ -27,7 +27,13 @@ from fusedet.errors import UserError
 DRAWN_FOLDER = "drawn"
 
 # What predict, eval and ab leave beside their log.
-_OTHER_REPORTS = ({DRAWN_FOLDER}, {"metrics.json", "confusion_matrix.png"}, {"ab.json", "ab.png"})
+_OTHER_REPORTS = (
+    {DRAWN_FOLDER},
+    {"images.json", "predictions.json"},
+    {"frames.jsonl"},
+    {"metrics.json", "confusion_matrix.png"},
+    {"ab.json", "ab.png"},
+)
 _ULTRALYTICS_RUN = re.compile(
     r"/runs/(detect|segment|pose|obb|classify|(train|val|test|predict)(-\w+)?/exp\d*)/"
 )
@@ -190,7 +196,7 @@ def lies_among_masks(image: Path, label: Path) -> bool:
     return among_labels or any(map(_MASK_FOLDER.search, folders))
 
 
-def _is_report(names: set[str]) -> bool:
+def is_report(names: set[str]) -> bool:
     """Whether a folder with these entries is the output of a fusedet command.
 
     Its pictures are not data, and check-data's copy of the labels would hide later corrections.
@@ -207,7 +213,7 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterable[Path]:
         entries = list(os.scandir(folder))
     except OSError as error:
         raise UserError(f"{folder} cannot be listed: {error.strerror}. Check it.") from error
-    if ancestors and _is_report({entry.name for entry in entries}):
+    if ancestors and is_report({entry.name for entry in entries}):
         return
     for entry in entries:
         if entry.name.startswith(".") or entry.name == "__MACOSX":

@@ -1,0 +1,173 @@
+"""Writing an image's boxes in the formats that labelling tools import."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any, Literal, NamedTuple
+from urllib.parse import quote
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+import yaml
+
+from fusedet.data.reading.image_names import folded
+from fusedet.detection.coco_metric import to_xywh
+from fusedet.detection.structures import Size
+from fusedet.errors import UserError, printable
+
+LabelFormat = Literal["yolo", "coco", "voc", "label-studio"]
+
+_SUFFIXES = {"yolo": ".txt", "voc": ".xml"}
+_ORIGIN = "model-labelled by fusedet"
+
+
+class LabelledImage(NamedTuple):
+    """An image and the boxes that a model gave it, as corners in its upright pixels."""
+
+    file_name: str
+    image_id: int | str
+    size: Size
+    boxes: list[list[float]]
+    scores: list[float]
+    labels: list[int]
+    uncertainty: float
+
+
+def check_names(format: LabelFormat, file_names: Sequence[str]) -> None:
+    """Raise if two images would get the same label file, on any file system."""
+    owners: dict[str, str] = {}
+    for name in file_names if format in _SUFFIXES else ():
+        label = _label_name(format, name)
+        if (other := owners.setdefault(folded(label), name)) != name:
+            raise UserError(
+                f"labels={format}: {other} and {name} would share the file {label}. "
+                "Rename one of them, or use labels=coco."
+            )
+
+
+def image_files(
+    format: LabelFormat, image: LabelledImage, classes: Sequence[str]
+) -> dict[str, str]:
+    """The text of an image's own label file by its name, if the format has one."""
+    if format not in _SUFFIXES:
+        return {}
+    text = _yolo_lines(image) if format == "yolo" else _voc_xml(image, classes)
+    return {_label_name(format, image.file_name): text}
+
+
+def shared_files(
+    format: LabelFormat,
+    images: Sequence[LabelledImage],
+    classes: Sequence[str],
+    categories: Mapping[str, int],
+) -> dict[str, str]:
+    """The text of each file that serves all images, by its name. They keep the images' order."""
+    if format == "coco":
+        return {"annotations.json": json.dumps(_coco_document(images, classes, categories))}
+    if format == "label-studio":
+        tasks = [_label_studio_task(image, classes) for image in images]
+        return {"tasks.json": json.dumps(tasks), "config.xml": _label_studio_config(classes)}
+    if format == "voc":
+        return {}
+    described = {"nc": len(classes), "names": dict(enumerate(classes))}
+    files = {"data.yaml": yaml.safe_dump(described, allow_unicode=True, sort_keys=False)}
+    # labelImg's list, unless it would pass for an image's labels.
+    if all(folded(PurePosixPath(image.file_name).stem) != "classes" for image in images):
+        files["classes.txt"] = "".join(f"{name}\n" for name in classes)
+    return files
+
+
+def _label_name(format: LabelFormat, file_name: str) -> str:
+    return str(PurePosixPath(file_name).with_suffix(_SUFFIXES[format]))
+
+
+def _yolo_lines(image: LabelledImage) -> str:
+    height, width = image.size
+    return "".join(
+        f"{label} {(x0 + x1) / 2 / width:.7f} {(y0 + y1) / 2 / height:.7f} "
+        f"{(x1 - x0) / width:.7f} {(y1 - y0) / height:.7f}\n"
+        for (x0, y0, x1, y1), label in zip(image.boxes, image.labels, strict=True)
+    )
+
+
+def _voc_xml(image: LabelledImage, classes: Sequence[str]) -> str:
+    def add(parent: Element, **texts: object) -> Element:
+        for tag, text in texts.items():
+            SubElement(parent, tag).text = printable(str(text))  # XML cannot hold all characters.
+        return parent
+
+    path = PurePosixPath(image.file_name)
+    root = add(Element("annotation"), folder=path.parent.name, filename=path.name)
+    add(SubElement(root, "source"), annotation=_ORIGIN)
+    add(SubElement(root, "size"), width=image.size[1], height=image.size[0], depth=3)
+    for (x0, y0, x1, y1), label in zip(image.boxes, image.labels, strict=True):
+        entry = add(SubElement(root, "object"), name=classes[label], truncated=0, difficult=0)
+        add(SubElement(entry, "bndbox"), xmin=x0, ymin=y0, xmax=x1, ymax=y1)
+    return _xml_text(root)
+
+
+def _coco_document(
+    images: Sequence[LabelledImage], classes: Sequence[str], categories: Mapping[str, int]
+) -> dict[str, Any]:
+    annotations = [
+        {
+            "image_id": image.image_id,
+            "category_id": categories[classes[label]],
+            "bbox": [round(value, 3) for value in to_xywh(box)],
+            "area": round((box[2] - box[0]) * (box[3] - box[1]), 3),
+            "segmentation": [],
+            "iscrowd": 0,
+            "score": score,
+        }
+        for image in images
+        for box, score, label in zip(image.boxes, image.scores, image.labels, strict=True)
+    ]
+    return {
+        "info": {"description": _ORIGIN},
+        "licenses": [],
+        "categories": [{"id": categories[name], "name": name} for name in classes],
+        "images": [
+            {"id": i.image_id, "file_name": i.file_name, "width": i.size[1], "height": i.size[0]}
+            for i in images
+        ],
+        "annotations": [{"id": key} | entry for key, entry in enumerate(annotations, start=1)],
+    }
+
+
+def _label_studio_task(image: LabelledImage, classes: Sequence[str]) -> dict[str, Any]:
+    height, width = image.size
+    results = []
+    for box, score, label in zip(image.boxes, image.scores, image.labels, strict=True):
+        sides = zip(("x", "y", "width", "height"), to_xywh(box), [width, height] * 2, strict=True)
+        value = {key: round(100 * length / side, 5) for key, length, side in sides}
+        results.append(
+            {
+                "id": f"box{len(results) + 1}",
+                "type": "rectanglelabels",
+                "from_name": "label",
+                "to_name": "image",
+                "original_width": width,
+                "original_height": height,
+                "value": value | {"rotation": 0, "rectanglelabels": [classes[label]]},
+                "score": score,
+            }
+        )
+    sureness = round(1 / (1 + image.uncertainty), 6)
+    address = quote(image.file_name, errors="surrogateescape")
+    return {
+        "data": {"image": f"/data/local-files/?d={address}"},
+        "predictions": [{"model_version": _ORIGIN, "score": sureness, "result": results}],
+    }
+
+
+def _label_studio_config(classes: Sequence[str]) -> str:
+    view = Element("View")
+    SubElement(view, "Image", name="image", value="$image", zoom="true")
+    labels = SubElement(view, "RectangleLabels", name="label", toName="image")
+    for name in classes:
+        SubElement(labels, "Label", value=name)
+    return _xml_text(view)
+
+
+def _xml_text(root: Element) -> str:
+    indent(root)
+    return tostring(root, encoding="unicode") + "\n"
