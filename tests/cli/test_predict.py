@@ -80,6 +80,17 @@ def test_an_awkward_folder_with_bad_files(tmp_path, capsys):
     assert "0 empty.png cannot be decoded" in (run_dir / "log.txt").read_text()
 
 
+def test_a_glob_with_classes_and_an_nms_threshold(tmp_path):
+    ckpt, low = edited(tmp_path / "a.ckpt", ["no", "Möwe (jung)", "1"]), "score_threshold=0.01"
+    uneven_shapes(tmp_path / "data")
+    every = predict(tmp_path / "a", "source=data", low, "model.postprocess.nms_iou=0.1", ckpt=ckpt)
+    chosen = ("source=data/[12].jpg", "classes=[Möwe (jung),1]", "nms_iou=0.1")
+    expected = [r for r in every if r["image_id"] < 3 and r["category_name"] != "no"]
+    found = predict(tmp_path / "b", *chosen, low, ckpt=ckpt)
+    assert {result["category_name"] for result in found} == {"Möwe (jung)", "1"}
+    assert found == [r | {"score": pytest.approx(r["score"], abs=2e-6)} for r in expected]
+
+
 def test_picture_names_never_collide():
     files = ["a.png", "A.jpg", "a_2.png", "b.png", "b.jpg/c.png", "é" * 125 + ".png"]
     files += [os.fsdecode(b"\xff.png"), os.fsdecode(b"\xfe.png")]
@@ -118,6 +129,8 @@ def test_a_classifier_gives_the_classes_of_eval(tmp_path):
         ("source=nowhere", "nowhere is not a file or a folder"),
         ("source=empty", "empty holds no images"),
         ("source=bad.jpg", "no image could be read from bad.jpg"),
+        ("source=*.png", "matches no images"),
+        ("classes=cat,dog", "no class 'cat'"),
         ("score_threshold=30", "score_threshold=30"),
         ("device=cuda:99", "device=cuda:99 is not available"),
         ("+model.head.depth=2", "fixed by the checkpoint"),

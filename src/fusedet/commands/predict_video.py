@@ -77,9 +77,8 @@ class VideoJob:
                     if self.draw:
                         picture = Image.fromarray(image.pixels)
                         picture = picture.resize(drawn_size[::-1], Image.Resampling.BILINEAR)
-                        writer.add(
-                            with_result(picture, frame.size, found, self.classes), frame.time
-                        )
+                        picture = with_result(picture, frame.size, found, self.classes)
+                        writer.add(picture, frame.time)
                 entry["frames"] += len(batch)
                 bar.update(task, completed=batch[-1].number + 1)
         rest = time.perf_counter() - started - model_seconds
