@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fusedet.commands.predict import predict as predict_command
 from fusedet.data.reading.sources import Source, picture_names
 from fusedet.models.weights.checkpoint import read_checkpoint
 from tests.cli.conftest import fusedet, metrics_of, train
@@ -20,6 +21,18 @@ def read(folder, name="predictions"):
 def predict(run_dir, *overrides, ckpt=TRAINED):
     fusedet("predict", f"ckpt={ckpt}", "device=cpu", *overrides, f"run_dir={run_dir}")
     return read(run_dir)
+
+
+def command(ckpt=TRAINED, run_dir="out", **keys):
+    """Predicts without Hydra, which takes most of a small command's time."""
+    values = {
+        "split": "val",
+        "score_threshold": None,
+        "draw": False,
+        "device": "cpu",
+        "ops": "auto",
+    }
+    return predict_command(values | {"ckpt": str(ckpt), "run_dir": run_dir} | keys, {})
 
 
 def uneven_shapes(folder):
@@ -58,7 +71,7 @@ def test_an_awkward_folder_with_bad_files(tmp_path, capsys):
     image(source / "large.jpg", (4000, 1000))
     write(source / "0 empty.png", b"")
     write(source / "cut.jpg", (source / "large.jpg").read_bytes()[:2000])
-    write(source / "b.heic", b"?")
+    write(source / "b.psd", b"?")
     for run_dir in (source / "first", source / "second"):
         results = predict(run_dir, f"source={source}", "score_threshold=0", "data.batch_size=1")
     files = {entry["file_name"]: entry for entry in read(run_dir, "images")}
@@ -76,7 +89,7 @@ def test_an_awkward_folder_with_bad_files(tmp_path, capsys):
     assert np.ptp(Image.open(run_dir / files["a.png"]["picture"]), axis=2).max() > 100
     printed = capsys.readouterr().out
     assert "2 of 7 files were skipped" in printed
-    assert "1 .heic" in printed
+    assert "1 .psd" in printed
     assert "0 empty.png cannot be decoded" in (run_dir / "log.txt").read_text()
 
 

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 import fusedet
 from fusedet.data import read_folder
 from fusedet.deploy import Predictor
 from tests.cli.conftest import fusedet as shell
+from tests.cli.test_predict import command
 from tests.data.files import image, write
 from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, untrained
 from tests.deploy.videos import SIZE, played, video
@@ -19,8 +21,10 @@ from tests.programs import REPOSITORY
 CLIP = REPOSITORY.parent / "shared" / "data" / "video" / "bottle-detection.mp4"
 
 
-def predict(*overrides, ckpt=TRAINED):
-    shell("predict", f"ckpt={ckpt}", "device=cpu", "score_threshold=0.1", *overrides, "run_dir=out")
+def predict(*overrides):
+    shell(
+        "predict", f"ckpt={TRAINED}", "device=cpu", "score_threshold=0.1", *overrides, "run_dir=out"
+    )
     return frame_lines()
 
 
@@ -46,28 +50,30 @@ def test_every_nth_frame_of_a_phones_video_has_its_time_and_upright_boxes(tmp_pa
         np.testing.assert_allclose(line["boxes"], expected.boxes, atol=1e-3)
         np.testing.assert_allclose(line["scores"], expected.scores, atol=1e-5)
         assert (time, picture.shape) == (pytest.approx(line["time"]), (428, 640, 3))
-        # The scene has no bright green, and each class's colour has.
-        _, y0, x1, y1 = np.array(line["boxes"][0]) * 640 / SIZE[1]
-        assert picture[round((y0 + y1) / 2), int(x1) - 2 : int(x1) + 1, 1].max() > 160
+        plain = Image.fromarray(np.rot90(stored, 3)).resize((640, 428), Image.Resampling.BILINEAR)
+        changed = np.abs(picture.astype(int) - plain).max(axis=2) > 50
+        _, y0, x1, y1 = (np.array(line["boxes"][0]) * 640 / SIZE[1]).astype(int)
+        assert changed[y0:y1, x1 - 1].mean() > 0.5 > changed.mean()
     assert not (tmp_path / "out" / "unfinished.txt").exists()
 
 
 def test_a_large_video_has_boxes_in_its_own_pixels_and_is_drawn_as_it_is_shown(tmp_path):
     video(tmp_path / "in" / "large.mp4", [0], size=(1024, 1536), aspect=2)
     video(tmp_path / "in" / "small.mp4", [0])
-    large, small = predict("source=in")
+    command(source="in", score_threshold=0.1, draw=True)
+    large, small = frame_lines()
     np.testing.assert_allclose(np.array(large["boxes"][0]) / 16, small["boxes"][0], atol=1)
     assert played(tmp_path / "out" / "drawn" / "large.mp4")[0][1].shape == (428, 1280, 3)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
-def test_a_cut_off_file_keeps_its_first_frames(tmp_path, capsys, name):
+def test_a_cut_off_file_keeps_its_first_frames(tmp_path, name):
     whole = video(tmp_path / name, range(0, 8000, 200), movflags="faststart").read_bytes()
     write(tmp_path / name, whole[: len(whole) * 4 // 5])
-    lines = predict(f"source={name}", "every=4")
+    run, lines = command(source=name, every=4, draw=True), frame_lines()
     assert 2 < len(lines) < 10
     assert len(played(tmp_path / "out" / "drawn" / "a.mp4")) == len(lines)
-    assert f"{name} is cut off" in capsys.readouterr().out
+    assert f"{name} is cut off" in run.videos[0]["problem"] in Path("out/log.txt").read_text()
 
 
 def test_ctrl_c_keeps_the_lines_the_video_and_the_labels(tmp_path, monkeypatch):
@@ -106,7 +112,8 @@ def test_a_folder_of_images_leaves_its_videos_to_a_glob(tmp_path, capsys):
 
 def test_a_classifier_gives_each_frames_class(tmp_path):
     ckpt = untrained(tmp_path / "a.ckpt", *TINY_CLASSIFIER)
-    (line,) = predict(f"source={video(tmp_path / 'a.mp4', [0])}", ckpt=ckpt)
+    command(ckpt, source=video(tmp_path / "a.mp4", [0]).name, draw=True)
+    (line,) = frame_lines()
     assert line["names"] == fusedet.load(ckpt).predict(played(tmp_path / "a.mp4")[0][1]).names[:1]
     assert len(played(tmp_path / "out" / "drawn" / "a.mp4")) == 1
 
@@ -134,6 +141,7 @@ def test_without_pyav_it_names_the_extra(refused, tmp_path, monkeypatch):
     refused(r"pip install '\.\[video\]'", "predict", f"ckpt={TRAINED}", "source=a.mp4")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not CLIP.is_file(), reason=f"{CLIP} is absent")
 def test_a_real_clip(capsys):
     lines = predict(f"source={CLIP}", "every=297")

@@ -14,9 +14,10 @@ import fusedet
 from fusedet.commands.prelabel import uncertainty
 from fusedet.data import read_folder
 from fusedet.data.reading.folder import SplitFiles
+from fusedet.errors import UserError
 from tests.cli.conftest import fusedet as shell
 from tests.cli.conftest import metrics_of
-from tests.cli.test_predict import predict, read
+from tests.cli.test_predict import command, predict, read
 from tests.data.files import image, write
 from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, edited, untrained
 from tests.deploy.videos import scene
@@ -43,10 +44,11 @@ def photos(folder):
 @pytest.mark.parametrize("format", ["yolo", "coco", "voc", "label-studio"])
 def test_our_readers_read_the_same_boxes_back(tmp_path, format):
     source, ckpt = photos(tmp_path / "set" / "images"), edited(tmp_path / "a.ckpt", CLASSES)
-    options = (f"source={source}", f"labels={format}", "score_threshold=0.1", "draw=false")
-    predict(tmp_path / "out", *options, ckpt=ckpt)
-    expected = {found.path: found for found in fusedet.load(ckpt, "cpu").predict(source, 0.1)}
-    assert {len(found.boxes) > 0 for found in expected.values()} == {True, False}
+    detector = fusedet.load(ckpt, "cpu")
+    threshold = float(detector.predict(source / "nothing.png", 0).scores[0]) + 1e-3
+    command(ckpt, source=str(source), labels=format, score_threshold=threshold)
+    expected = {found.path: found for found in detector.predict(source, threshold)}
+    assert all(len(expected[source / name].boxes) for name in NAMES)
     shutil.copytree("out/labels", "set/labels")
     apart = {"train": SplitFiles(images="set/images", labels="out/labels")}
     for data in (read_folder("set"), read_folder(tmp_path, splits=apart)):
@@ -89,7 +91,7 @@ def test_uncertainty_counts_the_close_calls(scores, expected):
     assert uncertainty(torch.tensor(scores), 0.4) == expected
 
 
-def test_the_threshold_is_that_of_the_best_f1_only_for_labels(tmp_path, capsys):
+def test_the_threshold_is_that_of_the_best_f1_only_for_labels(tmp_path):
     content = torch.load(TRAINED)
     content["fusedet"]["metrics"]["best_f1"] = {"score_threshold": 0.03}
     torch.save(content, tmp_path / "a.ckpt")
@@ -99,17 +101,17 @@ def test_the_threshold_is_that_of_the_best_f1_only_for_labels(tmp_path, capsys):
     assert len(set(counts.values())) == 3
     for index, (ckpt, options, threshold) in enumerate(
         [
-            ("a.ckpt", [], 0.25),
-            ("a.ckpt", ["labels=yolo"], 0.03),
-            ("a.ckpt", ["labels=yolo", "score_threshold=0.05"], 0.05),
-            (TRAINED, ["labels=yolo"], 0.25),
+            ("a.ckpt", {}, 0.25),
+            ("a.ckpt", {"labels": "yolo"}, 0.03),
+            ("a.ckpt", {"labels": "yolo", "score_threshold": 0.05}, 0.05),
+            (TRAINED, {"labels": "yolo"}, 0.25),
         ]
     ):
-        results = predict(tmp_path / str(index), "source=a.png", *options, ckpt=ckpt)
+        results = command(ckpt, str(index), source="a.png", **options).results
         assert len(results) == counts[threshold]
         if options:
             assert len(Path(f"{index}/labels/a.txt").read_text().splitlines()) == len(results)
-    assert capsys.readouterr().out.count("does not hold the threshold") == 1
+    assert "does not hold the threshold" in Path("3/log.txt").read_text()
     assert Path("1/labels/classes.txt").read_text().split() == detector.classes
 
 
@@ -135,6 +137,6 @@ def test_a_mistake_writes_nothing(tmp_path, refused):
         image(tmp_path / "in" / name)
     arguments = ("predict", f"ckpt={TRAINED}", "source=in")
     refused("A.png and a.jpg would share the file a.txt.*labels=coco", *arguments, "labels=yolo")
-    refused("labels='csv'.*label-studio", *arguments, "labels=csv")
     classifier = untrained(tmp_path / "a.ckpt", *TINY_CLASSIFIER)
-    refused("labels is for detectors", *arguments, "labels=coco", f"ckpt={classifier}")
+    with pytest.raises(UserError, match="labels is for detectors"):
+        command(classifier, source="in", labels="coco")

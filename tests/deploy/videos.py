@@ -4,7 +4,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image
 
 SIZE = (64, 96)
 
@@ -13,7 +13,7 @@ def scene(number, size=SIZE):
     """A red square in the upper half, which moves to the right."""
     picture = Image.new("RGB", SIZE[::-1], (90, 110, 100))
     left = 10 + 2 * (number % 20)
-    ImageDraw.Draw(picture).rectangle((left, 6, left + 30, 30), fill=(230, 30, 30))
+    picture.paste((230, 30, 30), (left, 6, left + 30, 30))  # Even, as colour is stored by 2x2.
     return np.asarray(picture.resize(size[::-1]))
 
 

@@ -24,7 +24,8 @@ def written_path(text: str) -> PurePosixPath:
 
 def address_path(address: str) -> PurePosixPath:
     """The path in a URL. A local file's is in its query, and a signed one has a query after it."""
-    return written_path(unquote(address.split("?d=")[-1].partition("?")[0]))
+    path = address.split("?d=")[-1].partition("?")[0]
+    return written_path(unquote(path, errors="surrogateescape"))  # as Python lists such a name
 
 
 def folded(name: str) -> str:
