@@ -63,7 +63,7 @@ def test_a_large_video_has_boxes_in_its_own_pixels_and_is_drawn_as_it_is_shown(t
     command(source="in", score_threshold=0.1, draw=True)
     large, small = frame_lines()
     np.testing.assert_allclose(np.array(large["boxes"][0]) / 16, small["boxes"][0], atol=1)
-    assert played(tmp_path / "out" / "drawn" / "large.mp4")[0][1].shape == (428, 1280, 3)
+    assert played(tmp_path / "out" / "drawn" / "large.mp4")[0][1].shape == (320, 960, 3)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])

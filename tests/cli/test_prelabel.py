@@ -73,6 +73,7 @@ def test_the_least_sure_images_come_first(tmp_path, capsys):
     assert "'=Jörg & <co>.PNG" in [row["file_name"] for row in rows]
     assert "Check first" in capsys.readouterr().out
     tasks = read(tmp_path / "out" / "labels", "tasks")
+    assert {"image": "/data/local-files/?d=in/sub/a.png"} in [task["data"] for task in tasks]
     sureness = [task["predictions"][0]["score"] for task in tasks]
     assert sureness == pytest.approx([1 / (1 + doubt) for doubt in doubts], abs=2e-4)
     config = ElementTree.parse("out/labels/config.xml")

@@ -7,7 +7,7 @@ from fusedet.cli.hydra_app import Job, run_with_hydra
 from fusedet.cli.quoting import quote_names
 from fusedet.cli.tables import print_table
 from fusedet.commands.predict import predict
-from fusedet.commands.prelabel import LABELS_FOLDER, REVIEW_FILE
+from fusedet.commands.prelabel import FRAMES_FOLDER, LABELS_FOLDER, REVIEW_FILE
 from fusedet.data.reading.files import DRAWN_FOLDER
 
 _LEAST_SURE_SHOWN = 5
@@ -32,7 +32,7 @@ def _predict(job: Job) -> float:
             say(f"\n{skipped:,} of {len(entries):,} files were skipped. {name} says why.", "yellow")
     written = ["predictions.json", "images.json"] * bool(run.images)
     written += ["frames.jsonl", "videos.json"] * bool(run.videos)
-    written += ["images/"] * bool(run.videos and run.review)
+    written += [f"{FRAMES_FOLDER}/"] * bool(run.videos and run.review)
     written += [f"{LABELS_FOLDER}/", REVIEW_FILE] * bool(run.review)
     drawn = f" and the {'videos' if run.videos else 'pictures'} in {DRAWN_FOLDER}/"
     say(f"\nWrote {', '.join(written)}{drawn * job.values['draw']} to {run.run_dir}")

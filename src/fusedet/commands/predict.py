@@ -110,7 +110,9 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
         log.info("Operators: %s, on %s.", backend, predictor.device.type)
         run = PredictionRun(Path(), score_threshold=_threshold(config, trained))
         classes, batch_size = predictor.classes, trained.data_config.batch_size
-        labels = config.labels and prelabel.LabelWriter(config.labels, files, classes, categories)
+        labels = config.labels and prelabel.LabelWriter(
+            config.labels, files, classes, categories, sources[0]
+        )
         infer = _inference(predictor, run.score_threshold, labelling=labels is not None)
         least_size = predictor.framing.size
         with (

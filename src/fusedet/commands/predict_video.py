@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image
 from rich.progress import Progress
 
-from fusedet.commands.prelabel import LabelWriter
+from fusedet.commands.prelabel import FRAMES_FOLDER, LabelWriter
 from fusedet.data.images import DecodedImage
 from fusedet.data.reading.files import DRAWN_FOLDER
 from fusedet.data.reading.sources import Source
@@ -28,8 +28,8 @@ from fusedet.runs.growing_results import GrowingResults
 
 log = logging.getLogger(__name__)
 
-# The longer side of the drawn video. A larger one would take longer to encode than to predict.
-_MIN_SIDE, _MAX_SIDE = 640, 1280
+# The longer side of the drawn video. The time to convert and encode a frame grows with its area.
+_MIN_SIDE, _MAX_SIDE = 640, 960
 
 
 @dataclass
@@ -118,7 +118,7 @@ class VideoJob:
     ) -> None:
         """Saves the frame itself too, since labelling tools need an image."""
         file_name = f"{name.removesuffix('.mp4')}_{frame.number:06}.jpg"
-        with replaced_atomically(self.files.folder / "images" / file_name) as file:
+        with replaced_atomically(self.files.folder / FRAMES_FOLDER / file_name) as file:
             Image.fromarray(video.pixels(frame, frame.size)).save(file, "JPEG", quality=95)
         labels.add(file_name, len(labels.images) + 1, frame.size, found, doubt)
 

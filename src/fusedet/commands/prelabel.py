@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusedet.data import label_files
 from fusedet.data.label_files import LabelFormat, LabelledImage
+from fusedet.data.reading.sources import Source, is_video
 from fusedet.deploy.predictor import SCORE_THRESHOLD
 from fusedet.deploy.result import plain_values
 from fusedet.detection.structures import Detections, Size
@@ -16,7 +17,7 @@ from fusedet.runs.growing_results import GrowingResults
 
 log = logging.getLogger(__name__)
 
-LABELS_FOLDER, REVIEW_FILE = "labels", "review.csv"
+LABELS_FOLDER, FRAMES_FOLDER, REVIEW_FILE = "labels", "images", "review.csv"
 NEAR_MISS = 0.5
 """Boxes down to this share of the threshold count toward an image's uncertainty."""
 
@@ -42,7 +43,10 @@ def uncertainty(scores: Tensor, threshold: float) -> float:
 
 
 class LabelWriter:
-    """Writes `labels/` and `review.csv` into a command's own, new folder."""
+    """Writes `labels/` and `review.csv` into a command's own, new folder.
+
+    The `first` source tells which folder the images are in.
+    """
 
     def __init__(
         self,
@@ -50,7 +54,10 @@ class LabelWriter:
         files: GrowingResults,
         classes: Sequence[str],
         categories: Mapping[str, int],
+        first: Source,
     ) -> None:
+        root = first.path.absolute().parents[first.file_name.count("/")]
+        self._folder = FRAMES_FOLDER if is_video(first.path) else root.resolve().name
         self._format, self._files = format, files
         self._classes, self._categories = classes, categories
         self.images: list[LabelledImage] = []
@@ -69,7 +76,9 @@ class LabelWriter:
             return
         self.images.sort(key=lambda image: -image.uncertainty)
         self._write(
-            label_files.shared_files(self._format, self.images, self._classes, self._categories)
+            label_files.shared_files(
+                self._format, self.images, self._classes, self._categories, self._folder
+            )
         )
         rows = [
             {"file_name": i.file_name, "uncertainty": i.uncertainty, "boxes": len(i.boxes)}

@@ -59,12 +59,16 @@ def shared_files(
     images: Sequence[LabelledImage],
     classes: Sequence[str],
     categories: Mapping[str, int],
+    folder: str,
 ) -> dict[str, str]:
-    """The text of each file that serves all images, by its name. They keep the images' order."""
+    """The text of each file that serves all images, by its name. They keep the images' order.
+
+    `folder` is the name of the one that the images' file names start from.
+    """
     if format == "coco":
         return {"annotations.json": json.dumps(_coco_document(images, classes, categories))}
     if format == "label-studio":
-        tasks = [_label_studio_task(image, classes) for image in images]
+        tasks = [_label_studio_task(image, classes, folder) for image in images]
         return {"tasks.json": json.dumps(tasks), "config.xml": _label_studio_config(classes)}
     if format == "voc":
         return {}
@@ -133,7 +137,7 @@ def _coco_document(
     }
 
 
-def _label_studio_task(image: LabelledImage, classes: Sequence[str]) -> dict[str, Any]:
+def _label_studio_task(image: LabelledImage, classes: Sequence[str], folder: str) -> dict[str, Any]:
     height, width = image.size
     results = []
     for box, score, label in zip(image.boxes, image.scores, image.labels, strict=True):
@@ -152,7 +156,8 @@ def _label_studio_task(image: LabelledImage, classes: Sequence[str]) -> dict[str
             }
         )
     sureness = round(1 / (1 + image.uncertainty), 6)
-    address = quote(image.file_name, errors="surrogateescape")
+    # Label Studio serves a folder only if that lies below its document root.
+    address = quote(str(PurePosixPath(folder, image.file_name)), errors="surrogateescape")
     return {
         "data": {"image": f"/data/local-files/?d={address}"},
         "predictions": [{"model_version": _ORIGIN, "score": sureness, "result": results}],

@@ -26,7 +26,7 @@ _OVERSHOOT = 0.01
 
 def listed(images: Any) -> Any:
     """The image files of a folder or a glob, sorted by path. Anything else stays as it is."""
-    if isinstance(images, str | os.PathLike):
+    if isinstance(images, str | os.PathLike) and images:
         path = Path(images).expanduser()
         if os.path.isdir(path) or is_glob(path):  # noqa: PTH112, since Path refuses long names
             return [source.path for source in find_sources(path, "images")]
