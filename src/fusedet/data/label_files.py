@@ -139,7 +139,7 @@ def _coco_document(
 
 def _label_studio_task(image: LabelledImage, classes: Sequence[str], folder: str) -> dict[str, Any]:
     height, width = image.size
-    results = []
+    results: list[dict[str, Any]] = []
     for box, score, label in zip(image.boxes, image.scores, image.labels, strict=True):
         sides = zip(("x", "y", "width", "height"), to_xywh(box), [width, height] * 2, strict=True)
         value = {key: round(100 * length / side, 5) for key, length, side in sides}

@@ -62,11 +62,11 @@ class _Result:
             image: The image to draw on, in any form that `predict` takes. It is needed for an
                 array or a PIL image that the program has not kept, unless that is a recent one.
         """
-        if image is None and (image := self._source()) is None:
+        if image is None and (image := self._given()) is None:
             raise UserError("This result's image is no longer in memory. Call plot(image).")
         return self._drawn_on(self._picture(image))
 
-    def _source(self) -> Any:
+    def _given(self) -> Any:
         return self.path or (self._image and self._image())
 
     def _picture(self, image: Any) -> Image.Image:
@@ -77,7 +77,7 @@ class _Result:
 
     def _repr_jpeg_(self) -> bytes | None:
         try:
-            picture = self._picture(self._source())
+            picture = self._picture(self._given())
         except UserError:  # The image is gone, so the notebook shows the text.
             return None
         picture.thumbnail((_NOTEBOOK_SIDE, _NOTEBOOK_SIDE))
@@ -100,7 +100,7 @@ class DetectionResult(_Result, Detections):
             data={"class_name": np.array(self.names, dtype=str)},
         )
 
-    def _replace(self, **columns: Any) -> Self:  # type: ignore[override]
+    def _replace(self, **columns: Any) -> Self:
         vars(changed := super()._replace(**columns)).update(vars(self))
         return changed
 
