@@ -7,6 +7,7 @@ defaults:
 ckpt: null
 split: val # val, test or train
 score_threshold: null # for precision, recall and the mistakes, not for mAP; null takes the best F1's
+tile: null # true runs on overlapping tiles of large images; null does as training did
 voc07: false # also report VOC07's 11-point AP
 max_dets: null # the detections of a class in an image that count; null is 100, or more for dense data
 ops: auto # auto, fused or reference
@@ -20,6 +21,7 @@ annotations: null
 data:
   root: ???
   image_size: ???
+  tile_size: ???
   batch_size: ???
   workers: ???
 model:

@@ -6,6 +6,8 @@ defaults:
 
 ckpt: null
 format: onnx # onnx or pt2
+precision: float32 # int8 calibrates an ONNX file on the training images, and scores it on val
+calibration_images: 100 # for int8
 nms: true # false gives every anchor's box and scores
 split: null # val, test or train: check on its first images; null generates some
 run_dir: null # a new or empty folder; null makes export/ in the model's run, or one under runs/

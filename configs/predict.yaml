@@ -13,6 +13,7 @@ nms_iou: null # the overlap above which the weaker of two boxes goes; null is th
 every: 1 # take every Nth frame of a video
 labels: null # yolo, coco, voc or label-studio: also write label files for a labelling tool
 draw: true # write the pictures and videos with their boxes
+tile: null # true runs on overlapping tiles of large images; null does as training did
 device: auto # auto, cpu, cuda or cuda:N
 ops: auto # auto, fused or reference
 run_dir: null # a new or empty folder; null makes predict/ in the model's run, or one under runs/
@@ -21,6 +22,7 @@ run_dir: null # a new or empty folder; null makes predict/ in the model's run, o
 data:
   root: ???
   image_size: ???
+  tile_size: ???
   batch_size: ???
 model:
   postprocess:

@@ -13,6 +13,8 @@ val_fraction: 0.2 # of the training images, if there is no validation split
 
 image_size: 300 # a number or [height, width]
 resize: stretch # stretch or letterbox
+tile: null # true trains on tiles of large images; null leaves it to the model's recipe
+tile_size: null # a tile's pixels in the image; null is image_size, and so the full resolution
 batch_size: 8 # per device; auto finds one that fits the GPU
 workers: auto
 cache_gb: 2.0 # decoded images are kept if they fit in this, on each machine

@@ -114,6 +114,7 @@ def export(
     format: Literal["onnx", "pt2"] = "onnx",
     run_dir: StrPath | None = None,
     *,
+    precision: Literal["float32", "int8"] = "float32",
     overrides: Mapping[str, Any] | None = None,
     verbose: bool = True,
 ) -> Path:
@@ -123,10 +124,11 @@ def export(
         model: A checkpoint, or a run's folder.
         format: ONNX, or `torch.export`'s.
         run_dir: A new or empty folder. The default is export/ in the model's run.
+        precision: "int8" calibrates on the training images, and writes its figures to int8.json.
         overrides: Other keys, as in `{"nms": False, "data.image_size": 640}`.
         verbose: Whether to print progress.
     """
-    given = {"ckpt": model, "format": format, "run_dir": run_dir}
+    given = {"ckpt": model, "format": format, "precision": precision, "run_dir": run_dir}
     with _as_guest(verbose):
         return export_checkpoint(*compose_job("export", _joined(given, overrides)).for_checkpoint())
 

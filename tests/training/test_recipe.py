@@ -124,3 +124,15 @@ def test_a_run_prints_and_stores_its_choice(tmp_path):
     assert (stored["data"]["image_size"], stored["data"]["augment"]["patch"]) == (64, 1)
     assert stored["follow_data"] is False
     assert "data.image_size=64 data.augment.patch=1.0" in (run.dir / "log.txt").read_text()
+
+
+def test_large_images_of_small_objects_are_tiled_unless_the_user_says_no(recipe, caplog):
+    data = generated((30, 30), size=(3000, 4000))
+    config = chosen(recipe, data).data
+    assert (config.tile, config.image_size) == (True, (448, 448))
+    warn_of_clashes(config, data)
+    assert "Warning" not in caplog.text
+    assert not chosen(recipe, generated((300, 300), size=(3000, 4000))).data.tile
+    refused = chosen(with_overrides(recipe, {"data.tile": False}), data).data
+    warn_of_clashes(refused, data)
+    assert "832x832 px leaves 100% of the objects under 10 px. Set data.tile=true" in caplog.text

@@ -17,6 +17,7 @@ VERBS = {
     "eval": "score a checkpoint, an exported model or a file of detections",
     "predict": "run a trained model on images or videos, and draw or label what it finds",
     "export": "write a checkpoint as an ONNX or torch.export file",
+    "audit": "find missing boxes, wrong classes and misplaced boxes in the labels",
     "ab": "compare the fused backend with plain PyTorch: speed, memory and accuracy",
     "check-data": "show how a data set is understood, and write it as COCO JSON",
     "doctor": "check this machine, and each kernel against its reference",

@@ -16,6 +16,7 @@ _DATA = {
     "data.classes=[cat,dog]": "keep only these classes",
     "data.val_fraction=0.2": "the share to hold out, where there is no validation split",
     "data.image_size=640": "a number or [height,width]; larger finds smaller objects",
+    "data.tile=true": "train on tiles of large images, at full resolution",
     "model=ssd_resnet_plus": "an entry from the list below, or your own FILE.yaml",
 }
 _TRAINING = {
@@ -39,6 +40,7 @@ COMMON_KEYS = {
     "eval": _TRAINED | {"trainer.accelerator=cpu": "auto, cpu or cuda"},
     "predict": _TRAINED,
     "export": _TRAINED,
+    "audit": _TRAINED,
 }
 """For each verb, examples of the keys that people use below its top-level ones."""
 
@@ -53,7 +55,12 @@ _EXAMPLES = {
     "ab": ["model=ssd_resnet_plus", "ckpt=runs/first"],
     "eval": ["ckpt=runs/first split=test", "ckpt=model.onnx data=other_photos"],
     "predict": ["ckpt=runs/first source=new_photos score_threshold=0.4"],
-    "export": ["ckpt=runs/first", "ckpt=runs/first format=pt2 nms=false"],
+    "export": [
+        "ckpt=runs/first",
+        "ckpt=runs/first precision=int8",
+        "ckpt=runs/first format=pt2 nms=false",
+    ],
+    "audit": ["ckpt=runs/first", "ckpt=runs/first data=new_labels"],
 }
 # The other top-level keys are described by their comments in the verb's config.
 _UNCOMMENTED = {

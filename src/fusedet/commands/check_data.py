@@ -19,7 +19,7 @@ from fusedet.models import Detector
 from fusedet.models.build import build_model, task_of
 from fusedet.models.weights.checkpoint import pretrained_run
 from fusedet.reports import pictures
-from fusedet.reports.anchors import fitted_well, report_poor_fits, sample_boxes
+from fusedet.reports.anchors import fitted_well, input_boxes, report_poor_fits, sample_boxes
 from fusedet.runs.folder import (
     new_run,
     replaced_atomically,
@@ -97,14 +97,8 @@ def _counted(data: DetectionData) -> dict[str, ClassReport]:
 def _add_sizes(
     reports: Sequence[ClassReport], records: Sequence[Record], model: Detector, config: DataConfig
 ) -> None:
-    objects = [record.training_objects() for record in records]
-    labels = np.concatenate([own_labels for _, own_labels in objects])
-    boxes = np.concatenate(
-        [
-            config.framing.frame((record.height, record.width)).to_network(fractions)[0]
-            for record, (fractions, _) in zip(records, objects, strict=True)
-        ]
-    )
+    labels = np.concatenate([record.training_objects()[1] for record in records])
+    boxes = np.concatenate([input_boxes(record, config.framing)[0] for record in records])
     for label, report in enumerate(reports):
         if len(own := boxes[labels == label]):
             report.sides = np.percentile(

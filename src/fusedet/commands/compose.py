@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 _GROUPS = ("model", "data", "optim", "trainer", "recipe", "schedule", "experiment", "logger")
 # Another data set is still shown to a trained model as its own was.
 _PREPROCESSING = ("image_size", "resize")
+_KEPT = (*_PREPROCESSING, "tile", "tile_size")
 _STORED_SECTIONS = ("data", "model", "optim")
 
 
@@ -60,7 +61,7 @@ class Job:
         """The overrides in these sections, to apply to a checkpoint's config."""
         overrides = {k: v for k, v in self.overrides.items() if k.startswith(sections)}
         data_set = overrides.pop("data", None) or {}
-        chosen = {f"data.{k}": v for k, v in data_set.items() if k not in _PREPROCESSING}
+        chosen = {f"data.{k}": v for k, v in data_set.items() if k not in _KEPT}
         postprocess = overrides.pop("model/postprocess", {})
         chosen |= {f"model.postprocess.{k}": v for k, v in postprocess.items() if v != "???"}
         return chosen | overrides

@@ -24,7 +24,6 @@ from fusedet.detection.coco_metric import coco_metrics
 from fusedet.detection.matching import ImageMatches
 from fusedet.detection.voc_metric import voc07_average_precision
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import Checkpoint
 from fusedet.reports import page
 from fusedet.reports.analysis import analyse_detections, analyse_guesses
 from fusedet.reports.console import progress_bar
@@ -116,7 +115,7 @@ def _score_model(
     placement = checked(_Placement, config.trainer.model_dump(), "trainer")
     if placement.limit_val_batches == 0:
         raise UserError("trainer.limit_val_batches=0 scores nothing. Raise it.")
-    loaded = open_checkpoint(ckpt, overrides, placement.device())
+    loaded = open_checkpoint(ckpt, overrides, placement.device(), config.tile)
     predictor, exported = loaded.predictor, format_of(loaded.stored.path)
     device, precision = predictor.device, placement.precision
     if exported or precision == "auto":  # A file computes as it was exported.
@@ -124,7 +123,7 @@ def _score_model(
     dtype = autocast_dtype(precision)
     _check_detector_keys(config, predictor.model, loaded.stored.path)
     data = loaded.read_split(config.split)
-    _check_classes(loaded.stored, data.classes)
+    loaded.check_classes(data.classes)
     evaluator = EVALUATORS[predictor.model.task](
         predictor.classes, predictor.framing, data, config.split
     )
@@ -183,17 +182,6 @@ def _check_detector_keys(config: EvalConfig, model: Any, path: Path) -> None:
             "model.postprocess.score_threshold to count those too.",
             *(threshold, model.postprocess.score_threshold),
         )
-
-
-def _check_classes(stored: Checkpoint, classes: Sequence[str]) -> None:
-    unknown = [name for name in classes if name not in stored.classes]
-    if len(unknown) == len(classes):
-        raise UserError(
-            f"The data's classes {unknown} are not those of {stored.path}, {stored.classes}. "
-            "Classes are matched by name: rename them, or use other data."
-        )
-    if unknown:
-        log.warning("  The model does not know the classes %s, so they score 0.", unknown)
 
 
 def _match(

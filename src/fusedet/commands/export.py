@@ -5,7 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from fusedet.commands.opening import open_checkpoint
+from pydantic import PositiveInt
+
+from fusedet.commands.int8 import to_int8
+from fusedet.commands.opening import LoadedModel, open_checkpoint
+from fusedet.data import DetectionData
 from fusedet.data.images import read_image
 from fusedet.deploy import export
 from fusedet.deploy.export.self_check import BATCH_SIZES, Agreement
@@ -22,6 +26,8 @@ from fusedet.settings import Settings, checked
 
 log = logging.getLogger(__name__)
 
+INT8_FILE = "int8.json"
+
 
 class ExportConfig(Settings):
     ckpt: str | None
@@ -29,6 +35,8 @@ class ExportConfig(Settings):
     nms: bool
     split: Literal["val", "test", "train"] | None
     run_dir: str | None
+    precision: Literal["float32", "int8"] = "float32"
+    calibration_images: PositiveInt = 100
 
 
 def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Path:
@@ -39,12 +47,16 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
         overrides: Dotted keys of the checkpoint's config.
     """
     config = checked(ExportConfig, values)
+    quantised = config.precision == "int8"
+    if quantised and config.format != "onnx":
+        raise UserError(f"precision=int8 is for ONNX, not for {config.format}. Use format=onnx.")
     export.format_module(config.format)
     if format_of(Path(config.ckpt or "")):
         raise UserError(f"ckpt: {config.ckpt} is exported already. Give its checkpoint.")
     with new_run(config.run_dir, beside_model(config.ckpt, "export")) as make_folder:
         trained = open_checkpoint(config.ckpt, overrides, "cpu")
-        records = trained.read_split(config.split).splits[config.split] if config.split else []
+        data = _read_data(trained, config)
+        records = data.splits[config.split] if data and config.split else []
         size = trained.data_config.image_size
         images = [read_image(record.path, size) for record in records[: sum(BATCH_SIZES)]]
         log.info("Exporting as %s.", config.format)
@@ -60,12 +72,31 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
         more["data_root_digest"] = root_digest(stored.config["data"]["root"])
         exported = export.export(trained.predictor, config.format, config.nms, images, more)
         log.info("%s", _describe(exported.agreement))
+        content, metadata, report = exported.content, exported.metadata, None
+        if quantised and data:
+            content, report = to_int8(content, trained.predictor, data, config.calibration_images)
+            metadata = metadata | {"precision": "int8"}
         run_dir = make_folder()
     path = run_dir / f"model.{config.format}"
     with replaced_atomically(path) as file:
-        file.write(exported.content)
-    write_json(run_dir / "metadata.json", exported.metadata)
+        file.write(content)
+    write_json(run_dir / "metadata.json", metadata)
+    if report:
+        write_json(run_dir / INT8_FILE, report)
     return path
+
+
+def _read_data(trained: LoadedModel, config: ExportConfig) -> DetectionData | None:
+    if config.precision != "int8":
+        return trained.read_split(config.split) if config.split else None
+    try:
+        data = trained.read_splits(["train", "val", *filter(None, [config.split])])
+    except UserError as error:
+        raise UserError(
+            f"precision=int8 calibrates on train and scores on val, which data=PATH names. {error}"
+        ) from error
+    trained.check_classes(data.classes)
+    return data
 
 
 def _describe(agreement: Agreement) -> str:

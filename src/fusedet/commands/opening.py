@@ -1,7 +1,7 @@
 """Opening the trained model that `ckpt` names, for `eval`, `predict` and `export`."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,12 +36,31 @@ class LoadedModel(NamedTuple):
 
     def read_split(self, split: str) -> DetectionData:
         """Reads the data, and raises the model's caps on detections if that split needs more."""
+        return self.read_splits([split])
+
+    def read_splits(self, splits: Sequence[str] | None) -> DetectionData:
+        """`read_split` for several splits. None takes those that the data has."""
         if self.data_config.root == _NO_DATA:
             raise UserError(f"{self.stored.path} names no data. Add data=folder data.root=PATH.")
         model = self.predictor.model
-        data = load_data(self.data_config, [split], model.task, trained_on=self.stored)
-        raise_caps(model, [record.truth for record in data.splits[split]], self.fixed_keys)
+        data = load_data(self.data_config, splits or [], model.task, trained_on=self.stored)
+        truths = [record.truth for split in splits or data.splits for record in data.splits[split]]
+        # A fixed cap holds for each tile, so an image's objects say nothing against it.
+        if not (self.data_config.tile and set(CAP_KEYS) & set(self.fixed_keys)):
+            raise_caps(model, truths, self.fixed_keys)
         return data
+
+    def check_classes(self, classes: Sequence[str], consequence: str = "they score 0") -> None:
+        """Refuses data with none of the model's classes, and warns of those that it lacks."""
+        stored = self.stored
+        unknown = [name for name in classes if name not in stored.classes]
+        if len(unknown) == len(classes):
+            raise UserError(
+                f"The data's classes {unknown} are not those of {stored.path}, {stored.classes}. "
+                "Classes are matched by name: rename them, or use other data."
+            )
+        if unknown:
+            log.warning("  The model does not know the classes %s, so %s.", unknown, consequence)
 
 
 def check_changeable(overrides: Mapping[str, Any]) -> None:
@@ -53,9 +72,15 @@ def check_changeable(overrides: Mapping[str, Any]) -> None:
 
 
 def open_checkpoint(
-    ckpt: str | None, overrides: Mapping[str, Any], device: torch.device | str
+    ckpt: str | None,
+    overrides: Mapping[str, Any],
+    device: torch.device | str,
+    tile: bool | None = None,
 ) -> LoadedModel:
-    """Loads a checkpoint or an exported file, with `overrides` by dotted keys of its config."""
+    """Loads a checkpoint or an exported file, with `overrides` by dotted keys of its config.
+
+    `tile` says whether it runs on tiles of large images. None does as training did.
+    """
     if not ckpt:
         raise UserError("ckpt is missing. Give ckpt=PATH: a checkpoint, or a run's folder.")
     check_changeable(overrides)
@@ -66,6 +91,8 @@ def open_checkpoint(
         shared = {key: own[key] for key in Postprocess.model_fields if key in own}
         values = with_overrides(values, {"model.postprocess": shared})
     values = with_overrides(values, overrides)
+    if tile is not None:
+        values = with_overrides(values, {"data.tile": tile})
     if model is not None and values["data"]["kind"] != "shapes":
         values["data"] = values["data"] | {"root": values["data"]["root"] or _NO_DATA}
     data_config = checked(DataConfig, values["data"], "data")
@@ -82,5 +109,9 @@ def open_checkpoint(
         model.set_postprocess(values["model"]["postprocess"])
         log.info("Model: %s, at %dx%d px.", stored.path, *stored.image_size)
     predictor = Predictor(model, stored.classes, data_config.framing, device)
+    if data_config.tile:
+        log.info("Tiles: %dx%d px.", *(data_config.tile_size or data_config.image_size))
+        if data_config.tile_size is None:
+            log.info("  The model does not record its training images' size. Set data.tile_size.")
     nms_is_inside = format_of(stored.path) and model.metadata.get("nms")
     return LoadedModel(stored, data_config, predictor, CAP_KEYS if nms_is_inside else [*overrides])

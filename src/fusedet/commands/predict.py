@@ -53,6 +53,7 @@ class PredictConfig(Settings):
     split: Literal["val", "test", "train"]
     score_threshold: Fraction | None
     draw: bool
+    tile: bool | None = None
     device: str
     ops: Backend
     run_dir: str | None
@@ -98,7 +99,7 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
         GrowingResults(make_folder) as files,
         ops.backend(config.ops),
     ):
-        trained = open_checkpoint(config.ckpt, overrides, config.device)
+        trained = open_checkpoint(config.ckpt, overrides, config.device, config.tile)
         sources, categories = _sources(config, trained)
         photos = [source for source in sources if not is_video(source.path)]
         videos = [source for source in sources if is_video(source.path)]
@@ -114,7 +115,7 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
             config.labels, files, classes, categories, sources[0]
         )
         infer = _inference(predictor, run.score_threshold, labelling=labels is not None)
-        least_size = predictor.framing.size
+        least_size = predictor.framing.decoded_for
         with (
             progress_bar(show=True) as bar,
             ops.FixedWeights(),

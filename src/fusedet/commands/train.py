@@ -11,6 +11,8 @@ from lightning.pytorch.loggers import Logger
 
 from fusedet import ops
 from fusedet.data import DetectionData
+from fusedet.data.config import MIN_IMAGE_SIDE
+from fusedet.data.loading.large_images import typical_view
 from fusedet.data.reading.dataset import load_data
 from fusedet.detection.caps import CAP_KEYS, raise_caps
 from fusedet.errors import UserError, config_section
@@ -105,13 +107,16 @@ def train(
             make_logger(config.logger, Path())
 
         # Only now is anything written. The root is stored so that it is found from anywhere.
-        settled = {
+        settled: dict[str, Any] = {
             "model": model_config,
             "data.root": config.data.absolute_root,
             "data.batch_size": config.data.batch_size,
             "trainer.precision": trainer.precision,
             "teacher": config.teacher and str(Path(config.teacher).expanduser().absolute()),
         }
+        if model.task == "detect" and config.data.tile_size is None:
+            view = typical_view(data.splits["train"], config.data.framing)
+            settled["data.tile_size"] = [max(side, MIN_IMAGE_SIDE) for side in view]
         values = with_overrides(values, settled | caps)
         run_dir = claim_run_dir(config.run_dir) if resumed is None else resumed.run_dir
         if resumed is None:

@@ -24,6 +24,10 @@ def _as_size(value: Any) -> Any:
     return sides
 
 
+def _as_tile_size(value: Any) -> Any:
+    return None if value is None else _as_size(value)
+
+
 def _none_for_auto(value: Any) -> Any:
     return None if value == "auto" else value
 
@@ -45,6 +49,8 @@ class DataConfig(Selection):
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     image_size: Annotated[Size, BeforeValidator(_as_size)]
     resize: Resize = "stretch"
+    tile: bool | None = None
+    tile_size: Annotated[Size | None, BeforeValidator(_as_tile_size)] = None
     batch_size: PositiveInt
     workers: Annotated[NonNegativeInt | None, BeforeValidator(_none_for_auto)] = None
     cache_gb: NonNegative = 2.0
@@ -85,4 +91,4 @@ class DataConfig(Selection):
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.image_size, self.resize)
+        return Framing(self.image_size, self.resize, bool(self.tile), self.tile_size)

@@ -1,5 +1,6 @@
 """Scoring a model's results on a split. Validation and `eval` both use it."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -9,7 +10,8 @@ import torch
 
 from fusedet import ops
 from fusedet.data import DetectionData
-from fusedet.data.loading.batches import Batch
+from fusedet.data.images import read_image
+from fusedet.data.loading.batches import Batch, Samples, collate
 from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import render
 from fusedet.data.loading.transfer import to_device
@@ -20,6 +22,8 @@ from fusedet.detection.structures import PADDING_LABEL, Classification, Detectio
 
 Outputs = Mapping[int, Any]
 """What `Evaluator.infer` gave for each image, by its index in the split."""
+
+_BATCH_SIZE = 8
 
 
 class Evaluator(ABC):
@@ -51,16 +55,41 @@ class Evaluator(ABC):
         outputs: dict[int, Any] = {}
         with ops.FixedWeights():
             for batch in batches:
-                images = render(to_device(batch, predictor.device).sources, self.framing.size)
-                found = self.infer(predictor.model, images)
+                if self.framing.tiled:
+                    found = self.infer_tiled(predictor, batch)
+                else:
+                    images = render(to_device(batch, predictor.device).sources, self.framing.size)
+                    found = self.infer(predictor.model, images)
                 outputs |= (new := dict(zip(batch.indices.tolist(), found, strict=True)))
                 if keep is not None:
                     keep(self.results(new))
         return outputs
 
+    def run_split(
+        self, predictor: Predictor, track: Callable[[range], Iterable[int]] = iter
+    ) -> dict[int, Any]:
+        """Runs the model on every image, decoded in this process. `track` shows the progress."""
+        samples = Samples(self.records, self.framing)
+        pending = (samples[0, index] for index in track(range(len(samples))))
+        batches = iter(lambda: list(itertools.islice(pending, _BATCH_SIZE)), [])
+        return self.run(predictor, map(collate, batches))
+
     def infer(self, model: Any, images: torch.Tensor) -> list[Any]:
         """What has to be kept of each rendered image, on the CPU."""
         return list(model.infer(images))
+
+    def infer_tiled(self, predictor: Predictor, batch: Batch) -> list[Any]:
+        """A detector's results from the tiles of a batch's files, in the terms of `infer`."""
+        results = []
+        for index in batch.indices.tolist():
+            image = read_image(self.records[index].path)
+            found: Any = predictor.infer([image], None)[0]
+            fractions = found.boxes.numpy() / np.tile(image.size[::-1], 2)
+            window = self.framing.frame(image.size).window.reshape(2, 2)
+            boxes = (fractions.reshape(-1, 2, 2) - window[0]) / (window[1] - window[0])
+            boxes = torch.from_numpy(boxes * self.framing.size[::-1]).flatten(1)
+            results.append(found._replace(boxes=boxes))
+        return results
 
     @abstractmethod
     def metrics(self, outputs: Outputs) -> dict[str, Any]:

@@ -80,6 +80,7 @@ class ExportedModel(nn.Module):
         stated = self.metadata
         data = {"kind": "folder", "root": None, "batch_size": 8}
         data |= {key: stated[key] for key in ("image_size", "resize")}
+        data |= {key: stated.get(key) for key in ("tile", "tile_size")}
         data["val_fraction"] = stated.get("val_fraction", 0.2)
         model = {"task": self.task, "postprocess": stated.get("postprocess", {})}
         config, digest = {"data": data, "model": model}, stated.get("data_digest", "")

@@ -5,6 +5,7 @@ import itertools
 import os
 from collections.abc import Iterable, Sequence, Sized
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from fusedet.data.images import DecodedImage
 from fusedet.data.loading.batches import plain_sources
 from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import Sources, render
-from fusedet.deploy import inputs
+from fusedet.deploy import inputs, tiling
 from fusedet.deploy.exported_model import ExportedModel, format_of
 from fusedet.deploy.result import result_of
 from fusedet.detection.structures import Classification, Detections
@@ -57,12 +58,19 @@ class Predictor:
             if str(device) not in ("auto", "cpu"):
                 raise UserError(f"{model.path} runs on the CPU alone, not on {device}. Choose cpu.")
             device = "cpu"
+        tiling.check_tiling(model, framing)
         self.device = _usable_device(device)
         self.model = model.eval().to(self.device)
         self.classes = list(classes)
         self.framing = framing
         self._selection: tuple[Tensor, int] | None = None
         """The labels to keep, and the most detections of them."""
+
+    def with_tiles(self, tile: bool) -> Self:
+        """A predictor with the same model, which runs on tiles of large images or does not."""
+        other = copy.copy(self)
+        other.framing = tiling.with_tiles(self.model, self.framing, tile)
+        return other
 
     def predict(
         self,
@@ -73,6 +81,7 @@ class Predictor:
         *,
         classes: Iterable[str | int] | str | int | None = None,
         nms_iou: float | None = None,
+        tile: bool | None = None,
     ) -> Any:
         """Finds the objects in one image or in several.
 
@@ -85,6 +94,7 @@ class Predictor:
             layout: "HWC" or "CHW", where an array's shape does not tell.
             classes: The only classes to find, by name or label.
             nms_iou: The overlap above which the weaker of two boxes goes, in the model's place.
+            tile: Whether to run on overlapping tiles of large images. None does as training did.
 
         Returns:
             A `DetectionResult` for one image, and a list of them for several. It unpacks as
@@ -94,11 +104,12 @@ class Predictor:
         asked = {"score_threshold": score_threshold, "batch_size": batch_size, "nms_iou": nms_iou}
         options = checked(_Options, asked)
         predictor = self.selecting(classes, options.nms_iou)
+        predictor = predictor if tile is None else predictor.with_tiles(tile)
         many = inputs.is_many(images := inputs.listed(images))
 
         def decoded(index: int, image: object) -> DecodedImage:
             name = f"images[{index}]" if many else "images"
-            return inputs.decoded(image, name, self.framing.size, layout)
+            return inputs.decoded(image, name, predictor.framing.decoded_for, layout)
 
         pending = ((im, decoded(i, im)) for i, im in enumerate(images if many else [images]))
         results: list[Any] = []
@@ -153,9 +164,13 @@ class Predictor:
 
     @torch.no_grad()
     def infer(
-        self, images: Sequence[DecodedImage], score_threshold: float
+        self, images: Sequence[DecodedImage], score_threshold: float | None
     ) -> list[Detections | Classification]:
         """The results for one batch. Boxes are float64, as evaluation's are."""
+        if self.framing.tiled:
+            detect = partial(self.with_tiles(False).infer, score_threshold=score_threshold)
+            settings: Any = self.model.postprocess
+            return [tiling.detect_in_tiles(detect, im, self.framing, settings) for im in images]
         results: list[Any] = self.model.infer(self.rendered(images), score_threshold)
         if self._selection is not None:
             labels, most = self._selection
@@ -186,7 +201,8 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "auto") -> P
     model, stored = read_model(Path(path).expanduser())
     if model is None:
         model = restore_model(stored, stored.config["model"], stored.image_size)
-    framing = Framing(stored.image_size, stored.config["data"].get("resize", "stretch"))
+    data = stored.config["data"]
+    framing = Framing(stored.image_size, data.get("resize", "stretch"), *tiling.stored_tiles(data))
     return Predictor(model, stored.classes, framing, device)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fusedet.data import Record
+from fusedet.data.loading.augmentation import Array
 from fusedet.data.loading.framing import Framing
 from fusedet.detection.anchors import tile_anchors
 from fusedet.detection.structures import Size
@@ -26,10 +27,18 @@ def sample_boxes(records: Sequence[Record], framing: Framing) -> Tensor:
     total = sum(len(record.truth.labels) for record in records)
     found = [np.zeros((0, 4))]
     for record in records[:: max(1, math.ceil(total / _MAX_BOXES))]:
-        fractions, _ = record.training_objects()
-        boxes, in_view = framing.frame((record.height, record.width)).to_network(fractions)
+        boxes, in_view = input_boxes(record, framing)
         found.append(boxes[in_view])
     return torch.from_numpy(np.concatenate(found)).float()
+
+
+def input_boxes(record: Record, framing: Framing) -> tuple[Array, Array]:
+    """An image's training boxes in the network's pixels, with a mask of those that show."""
+    size, fractions = (record.height, record.width), record.training_objects()[0]
+    if (view := framing.view_of(size)) != size:  # Each goes to the middle of a tile.
+        half = (fractions[:, 2:] - fractions[:, :2]) * np.divide(size, view)[::-1] / 2
+        fractions = np.hstack((0.5 - half, 0.5 + half))
+    return framing.frame(view).to_network(fractions)
 
 
 def fitted_well(model: Detector, boxes: Tensor, image_size: Size) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from fusedet.data import DetectionData
+from fusedet.deploy.tiling import check_tiling
 from fusedet.detection.anchor_fitting import fit_shapes
 from fusedet.errors import UserError
 from fusedet.models import Classifier, Detector, load_pretrained
@@ -55,6 +56,7 @@ def new_model(
     )
     if isinstance(model, Classifier) and config.data.augment.mosaic:
         raise UserError("A classifier has one label per image. Set data.augment.mosaic=0.")
+    check_tiling(model, config.data.framing, "data.tile")
     if not resuming:
         model_config = _load_weights(model, model_config, data.classes)
     facts = {}

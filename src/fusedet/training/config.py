@@ -89,6 +89,7 @@ class EvalConfig(Settings):
     predictions: str | None = None
     annotations: str | None = None
     split: Literal["val", "test", "train"]
+    tile: bool | None = None
     voc07: bool = False
     score_threshold: Fraction | None = None
     max_dets: PositiveInt | None = None
@@ -101,4 +102,6 @@ class EvalConfig(Settings):
         files = (self.predictions, self.annotations)
         if any(files) if self.ckpt else not all(files):
             raise ValueError("give either ckpt=PATH, or predictions=FILE and annotations=FILE")
+        if self.tile and not self.ckpt:
+            raise ValueError("tile=true needs a model to run. Remove it, or give ckpt=PATH")
         return self

@@ -42,7 +42,7 @@ class Loaders(lightning.LightningDataModule):
         cached = processes * self.train_samples.cache.bytes_needed / 1e9 <= self.config.cache_gb
         # nvJPEG does much of its work on the host, in this process, and again in every epoch.
         by_itself = self.config.decode == "auto" and device.type == "cuda" and not cached
-        wanted = by_itself or self.config.decode == "device"
+        wanted = (by_itself or self.config.decode == "device") and not self.config.tile
         self.train_samples.leave_jpegs = wanted and self._decodes_right(device)
         self._open_caches(processes)
 
@@ -104,7 +104,8 @@ class Loaders(lightning.LightningDataModule):
         epochs = run_length(trainer, self._batches_per_epoch(trainer)).epochs
         if plain := round(self.config.augment.plain_share * epochs):
             self.train_samples.first_plain_epoch = epochs - plain
-            log.info("From epoch %d it trains on whole images.", epochs - plain + 1)
+            shown = "tiles" if self.config.tile else "images"
+            log.info("From epoch %d it trains on whole %s.", epochs - plain + 1, shown)
 
     def _batches_per_epoch(self, trainer: lightning.Trainer) -> int:
         limit, batches = trainer.limit_train_batches, self._batch_count(trainer, self.train_samples)

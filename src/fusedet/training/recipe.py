@@ -10,6 +10,7 @@ import numpy as np
 from fusedet.data import DetectionData, Record
 from fusedet.data.config import DataConfig
 from fusedet.data.loading.cut_objects import share_cut
+from fusedet.data.loading.large_images import SMALL_SIDE, share_shrunk_away, views_per_epoch
 from fusedet.data.look_alikes import look_alikes
 from fusedet.errors import UserError, printable
 from fusedet.settings import checked, with_overrides
@@ -42,6 +43,7 @@ _GENTLER: tuple[dict[str, Any], ...] = (
     {"patch": 1.0, "mosaic": 0.0, "scale": [0.6, 1.1]},
 )
 _TOLERATED_CUT, _WORRYING_CUT = 0.35, 0.5
+_TOLERATED_SHRUNK = 0.2
 _HARMLESS = {"flip": 0.0, "vertical_flip": 0.0, "hue": 0.01}
 _MAX_NAMED_GROUPS = 3
 
@@ -69,21 +71,28 @@ def follow_data(
 
     if "image_size" in free:
         choose(image_size=_image_size(records, math.prod(_data_config(values).image_size) ** 0.5))
+    config = _data_config(choose())
+    if config.tile is None and share_shrunk_away(records, config.framing) > _TOLERATED_SHRUNK:
+        chosen["data.tile"] = True
+    if _data_config(choose()).tile:  # Objects keep their pixels, so no larger input is needed.
+        choose(image_size=usual.get("image_size"))
     for gentler in _GENTLER:
         config = _data_config(choose(**gentler))
         if share_cut(records, config.framing, config.augment) <= _TOLERATED_CUT:
             break
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
-    factor = np.clip(math.sqrt(_USUAL_IMAGES / len(records)), *_LENGTH_FACTORS)
+    views = sum(views_per_epoch(records, config.framing))
+    factor = np.clip(math.sqrt(_USUAL_IMAGES / views), *_LENGTH_FACTORS)
     result = choose(max_epochs=max(1, round(factor * usual.get("max_epochs", 0))))
-    if free:
-        settings = (f"{KEYS[name]}={_at(result, KEYS[name])}".replace(" ", "") for name in free)
+    if keys := dict.fromkeys([*(KEYS[name] for name in free), *chosen]):
+        settings = (f"{key}={_at(result, key)}".replace(" ", "") for key in keys)
         log.info("Chosen for %d images and their boxes: %s", len(records), " ".join(settings))
     return result
 
 
 def warn_of_clashes(config: DataConfig, data: DetectionData) -> None:
-    """Warns of augmentation that cuts most objects, or that makes two classes look alike."""
+    """Warns of settings that shrink objects away, cut most of them, or confuse two classes."""
+    _report_tiles(config, data.splits["train"])
     if (cut := share_cut(data.splits["train"], config.framing, config.augment)) > _WORRYING_CUT:
         log.warning(
             "Warning: augmentation cuts %.0f%% of the objects, so the model learns to box their "
@@ -100,6 +109,22 @@ def warn_of_clashes(config: DataConfig, data: DetectionData) -> None:
             )
         elif key != "vertical_flip":  # which is off unless it is asked for
             log.info("  More of %s could confuse the classes %s.", setting, names)
+
+
+def _report_tiles(config: DataConfig, records: Sequence[Record]) -> None:
+    lost = share_shrunk_away(records, config.framing)
+    shrunk = "Shrinking the images to {}x{} px leaves {:.0%} of the objects under {} px.".format(
+        *config.image_size, lost, SMALL_SIDE
+    )
+    if config.tile:
+        log.info(
+            "%sTraining crops tiles of %dx%d px, %d in an epoch, and validation runs on tiles.",
+            f"{shrunk} " * (lost > _TOLERATED_SHRUNK),
+            *(config.tile_size or config.image_size),
+            sum(views_per_epoch(records, config.framing)),
+        )
+    elif lost > _TOLERATED_SHRUNK:
+        log.warning("Warning: %s Set data.tile=true to train on tiles at full resolution.", shrunk)
 
 
 def _image_size(records: Sequence[Record], usual_side: float) -> int | list[int]:

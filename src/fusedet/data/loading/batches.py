@@ -15,6 +15,7 @@ from fusedet.data.images import DecodedImage, Jpeg, decode_image, kept_size, rea
 from fusedet.data.loading.augmentation import UNCHANGED_COLOUR, Array, Augmentation
 from fusedet.data.loading.framing import Frame, Framing
 from fusedet.data.loading.image_cache import ImageCache
+from fusedet.data.loading.large_images import draw_view, part_in_view, views_per_epoch
 from fusedet.data.loading.mosaic import arrange_mosaic, cumulative_odds, draw_others
 from fusedet.data.loading.packed_records import PackedRecords
 from fusedet.data.loading.render import Sources
@@ -72,6 +73,7 @@ class Samples(Dataset[Sample]):
     """A dataset that decodes images and samples their augmentation parameters, if any.
 
     With `leave_jpegs`, plain JPEG files stay encoded, for `transfer.to_device` to decode.
+    With augmentation and a tiled framing, a large image gives several samples, each of one tile.
     """
 
     def __init__(
@@ -83,7 +85,12 @@ class Samples(Dataset[Sample]):
         leave_jpegs: bool = False,
     ) -> None:
         self.records = PackedRecords(records)
-        self.cache = ImageCache([kept_size((r.height, r.width), framing.size) for r in records])
+        self.tiled = framing.tiled and augmentation is not None
+        self._decoded_for = None if self.tiled else framing.size
+        sizes = [kept_size((r.height, r.width), self._decoded_for) for r in records]
+        self.cache = ImageCache(sizes)
+        views = views_per_epoch(records, framing) if self.tiled else 1
+        self._record_indices = np.arange(len(records)).repeat(views)
         self.leave_jpegs = leave_jpegs
         self.framing = framing
         self.augmentation = augmentation
@@ -93,17 +100,17 @@ class Samples(Dataset[Sample]):
         self._odds = cumulative_odds(records, balance) if balance else None
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self._record_indices)
 
     def __getitem__(self, key: Key) -> Sample:
-        epoch, index = key
+        epoch, index = key[0], int(self._record_indices[key[1]])
         record, augmentation = self.records[index], self.augmentation
         if augmentation is None:
             frame = self.framing.frame((record.height, record.width))
             return Sample([self._tile(index, record, frame, UNCHANGED_COLOUR)], index)
         if self.first_plain_epoch is not None and epoch >= self.first_plain_epoch:
             augmentation = augmentation.plain()
-        rng = np.random.default_rng([self.seed, epoch, index])
+        rng = np.random.default_rng([self.seed, *key])
         frames, colour = self.draw_frames(rng, index, augmentation)
         tiles = [self._tile(i, self.records[i], frame, colour) for i, frame in frames]
         size, angle = frames[0][1].size, 0.0
@@ -119,7 +126,7 @@ class Samples(Dataset[Sample]):
         indices, frames = [index], [self._draw_frame(rng, self.records[index], augmentation)]
         colour = augmentation.draw_colour(rng)
         if rng.random() < augmentation.mosaic:
-            indices += draw_others(rng, len(self), self._odds)
+            indices += draw_others(rng, len(self.records), self._odds)
             frames += [self._draw_frame(rng, self.records[i], augmentation) for i in indices[1:]]
             frames = arrange_mosaic(rng, frames)
         return list(zip(indices, frames, strict=True)), colour
@@ -128,7 +135,10 @@ class Samples(Dataset[Sample]):
         self, rng: np.random.Generator, record: Record, augmentation: Augmentation
     ) -> Frame:
         boxes, size = record.training_objects()[0], self.framing.size
-        window = augmentation.draw_window(rng, boxes)
+        start, end = np.tile(draw_view(rng, record, self.framing).reshape(2, 2), 2)
+        window = start + (end - start) * augmentation.draw_window(
+            rng, (boxes - start) / (end - start)
+        )
         flipped = rng.random() < augmentation.flip
         frame = self.framing.frame((record.height, record.width), window, flipped)
         patch = augmentation.draw_patch(rng, frame.window, boxes, size)
@@ -139,11 +149,13 @@ class Samples(Dataset[Sample]):
 
     def _tile(self, index: int, record: Record, frame: Frame, colour: Array) -> Tile:
         path, size = record.path, self.framing.size
-        jpeg = read_plain_jpeg(path, size) if self.leave_jpegs else None
-        pixels = jpeg or self.cache.get(index, lambda: decode_image(path, size))
+        jpeg = read_plain_jpeg(path, size) if self.leave_jpegs and not self.tiled else None
+        pixels = jpeg or self.cache.get(index, lambda: decode_image(path, self._decoded_for))
         boxes, labels = record.training_objects()
         boxes, in_view = frame.to_network(boxes)
         window = frame.source_window(pixels.shape[0], pixels.shape[1])
+        if self.tiled and not isinstance(pixels, Jpeg):  # or a batch would hold whole photos
+            pixels, window = part_in_view(pixels, window, frame.size)
         return Tile(pixels, window, colour, frame.region, boxes[in_view], labels[in_view])
 
 

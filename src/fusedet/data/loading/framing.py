@@ -14,6 +14,8 @@ Resize = Literal["stretch", "letterbox"]
 WHOLE_IMAGE = np.array([0.0, 0.0, 1.0, 1.0])
 # In the network's pixels. A thinner box has nothing to show.
 _MIN_BOX_SIDE = 0.5
+# An image of up to this many tiles a side is near enough to the scale of training.
+_MAX_UNTILED = 1.25
 
 
 @dataclass(frozen=True)
@@ -71,10 +73,24 @@ class Frame:
 
 @dataclass(frozen=True)
 class Framing:
-    """The network's input size, and whether images are stretched or letterboxed to it."""
+    """The network's input size, and whether images are stretched, letterboxed or tiled for it."""
 
     size: Size
     resize: Resize = "stretch"
+    tiled: bool = False
+    tile_size: Size | None = None
+    """In an image's pixels. None is the input's size, and so the full resolution."""
+
+    @property
+    def decoded_for(self) -> Size | None:
+        """The `network_size` to decode an image with. Tiles need all of its pixels."""
+        return None if self.tiled else self.size
+
+    def view_of(self, image_size: Size) -> Size:
+        """The size of the part of an image that fills one input: a tile, or all of it."""
+        tile = self.tile_size or self.size
+        is_large = max(np.divide(image_size, tile)) > _MAX_UNTILED
+        return tile if self.tiled and is_large else image_size
 
     def frame(self, image_size: Size, window: Array = WHOLE_IMAGE, flipped: bool = False) -> Frame:
         """Fit `window` to the input. Letterboxing widens it about its centre to that shape."""

@@ -144,7 +144,7 @@ def _hold_out(
         hold_out_validation(data, trained_on.config["data"]["val_fraction"], history)
     elif data.unsplit and "val" in data.splits:
         hold_out_validation(data, config.val_fraction)
-    elif list(data.splits) == ["train"]:
+    elif splits and list(data.splits) == ["train"]:
         data.splits = dict.fromkeys(splits, data.splits["train"])
         log.warning("The data has no held-out split and seems new to the model, so all is scored.")
 

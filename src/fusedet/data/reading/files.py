@@ -26,13 +26,14 @@ from fusedet.errors import UserError
 
 DRAWN_FOLDER = "drawn"
 
-# What predict, eval and ab leave beside their log.
+# What predict, eval, ab and audit leave beside their log.
 _OTHER_REPORTS = (
     {DRAWN_FOLDER},
     {"images.json", "predictions.json"},
     {"frames.jsonl"},
     {"metrics.json", "confusion_matrix.png"},
     {"ab.json", "ab.png"},
+    {"audit.json"},
 )
 _ULTRALYTICS_RUN = re.compile(
     r"/runs/(detect|segment|pose|obb|classify|(train|val|test|predict)(-\w+)?/exp\d*)/"

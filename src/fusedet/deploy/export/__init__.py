@@ -39,7 +39,7 @@ def export(
     generated = self_check.generated_images(predictor.framing.size)
     images = [*images, *generated][: len(generated)]
     with ops.backend("reference"):  # A bug in a part raises its own error here.
-        predictor.infer(images[:1], 0.0)
+        predictor.with_tiles(False).infer(images[:1], 0.0)
     try:
         with quietly():
             content = file.serialise(module, metadata)

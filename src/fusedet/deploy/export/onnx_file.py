@@ -65,6 +65,8 @@ def read(content: bytes) -> tuple[Callable[[Tensor], Sequence[Tensor]], dict[str
     """The model as a function on onnxruntime, and its metadata."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would go on spinning while images are decoded, or another file is timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     metadata = {}
     for key, text in session.get_modelmeta().custom_metadata_map.items():

@@ -21,6 +21,7 @@ from fusedet.data.loading.batches import Batch
 from fusedet.data.loading.render import render
 from fusedet.data.loading.rotation import rotate_images
 from fusedet.deploy.evaluator import DetectionEvaluator, Evaluator
+from fusedet.deploy.predictor import Predictor
 from fusedet.detection import Targets
 from fusedet.reports.page import Photo
 from fusedet.training import optim
@@ -235,7 +236,11 @@ class Task(lightning.LightningModule, ABC):
         # On a CPU the scores are those of float32, in which `eval` and `predict` run there.
         with self._fixed_weights, torch.autocast("cpu", enabled=False):
             images = self.images_of(batch)
-            if self.classes == self.data.classes:
+            if self.data_config.tile:  # The loss on the shrunk images would say nothing.
+                settings = (self.classes, self.data_config.framing, self.device)
+                predictor = Predictor(self.evaluated_model, *settings)
+                results = self.evaluator.infer_tiled(predictor, batch)
+            elif self.classes == self.data.classes:
                 results, loss = self.infer_with_loss(images, batch.targets)
                 self._validation_losses.append((float(loss), len(images)))
             else:  # The labels would mean other classes to the loss.

@@ -1,0 +1,54 @@
+"""Drawing `audit`'s findings."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+
+from fusedet.data import Record
+from fusedet.data.images import decode_image
+from fusedet.detection.label_faults import Fault
+from fusedet.reports import pictures
+
+_SIDE, _PER_SHEET = 320, 16
+_CONTEXT, _LEAST_VIEW = 2.2, 96  # times the boxes' extent, and in pixels
+_LABEL, _MODEL, _OTHERS = "#ffd23f", "#4fd8ff", "white"
+
+
+def fault_sheets(
+    faults: Sequence[Fault], records: Sequence[Record], classes: Sequence[str]
+) -> Iterator[tuple[str, Image.Image]]:
+    """Sheets of close-ups in the order of `faults`, each with its file's name."""
+    for start in range(0, len(faults), _PER_SHEET):
+        ranked = enumerate(faults[start : start + _PER_SHEET], start + 1)
+        sheet = pictures.contact_sheet(
+            [_close_up(rank, fault, records[fault.image], classes) for rank, fault in ranked]
+        )
+        legend = "Yellow: the label. Blue: the model. White: other labels."
+        yield f"audit_{1 + start // _PER_SHEET:02}.png", pictures.titled(sheet, legend)
+
+
+def _close_up(rank: int, fault: Fault, record: Record, classes: Sequence[str]) -> Image.Image:
+    corners = np.reshape([fault.box, fault.suggested_box], (4, 2))
+    low, high, size = corners.min(axis=0), corners.max(axis=0), (record.width, record.height)
+    side = round(min(max(_CONTEXT * (high - low).max(), _LEAST_VIEW), max(size)))
+    limits = np.sort([(0, 0), np.subtract(size, side)], axis=0)
+    origin = ((low + high - side) / 2).clip(*limits).round()
+    photo = Image.fromarray(decode_image(record.path))
+    picture = photo.crop((*origin, *(origin + side))).resize((_SIDE, _SIDE))
+
+    def shown(boxes: object) -> torch.Tensor:
+        return torch.from_numpy((np.asarray(boxes) - np.tile(origin, 2)) * _SIDE / side)
+
+    others = shown(record.truth.boxes).tolist()
+    pictures.outline(picture, others, [_OTHERS] * len(others))
+    for box, label, ink in (
+        (fault.suggested_box, fault.suggested_label, _MODEL),
+        (fault.box, fault.label, _LABEL),
+    ):
+        if label is not None:
+            drawn = shown([box]), torch.tensor([label])
+            pictures.annotated(picture, *drawn, classes, colour=ink, captions_below=ink == _MODEL)
+    named = pictures.titled(picture, record.path.name)
+    return pictures.titled(named, f"{rank}. {fault.kind}, {fault.score:.2f}")
