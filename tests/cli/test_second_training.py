@@ -69,6 +69,7 @@ def test_a_run_gives_its_architecture_its_recipe_and_its_image_size(plus, tmp_pa
 
 def test_a_runs_own_name_stands_for_the_parts_that_its_entry_had_then(tmp_path):
     earlier = compose("model=ssd_resnet_plus", "model/neck=fpn", "model/head=tower")
+    earlier["model"]["name"] = "ssd_resnet_plus"
     run = stored_run(tmp_path / "best.ckpt", earlier)
     typed = composed("train", "model=ssd_resnet_plus", f"model.pretrained={run}")
     called = compose_job("train", {"model": "ssd_resnet_plus", "model.pretrained": run}).values
@@ -103,6 +104,13 @@ def test_a_sweep_fine_tunes_and_takes_model_files(plus, tmp_path, refused):
     assert names("model=own.yaml,ssd_resnet50", "run_dir=b") == ["own", "ssd_resnet50"]
     other = stored_run(tmp_path / "other.ckpt", compose())
     refused("different architectures", "train", "-m", f"model.pretrained={plus},{other}")
+
+
+@pytest.mark.parametrize("verb", ["predict", "export", "audit"])
+def test_a_data_sets_length_of_training_does_not_reach_a_command_without_a_trainer(verb):
+    own, stored = compose_job(verb, {"data": "shapes"}).for_checkpoint()
+    assert own == compose_job(verb, {}).for_checkpoint()[0]
+    assert stored["data.kind"] == "shapes"
 
 
 def test_a_model_file(tmp_path, refused):

@@ -71,7 +71,7 @@ def assert_both_paths_take_the_same_step(model):
         with ops.backend(path):
             loss = loss_of(twin, images)
         loss.backward()
-        grads = {name: parameter.grad for name, parameter in twin.named_parameters()}
+        grads = {name: p.grad for name, p in twin.named_parameters() if p.requires_grad}
         results.append({"loss": loss.detach(), **grads, **dict(twin.named_buffers())})
     fused, reference = results
     assert next(grad for name, grad in fused.items() if name.startswith("backbone.")).any()

@@ -69,6 +69,8 @@ class Job:
     def for_checkpoint(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The command's own values, and the overrides of what its checkpoint stores."""
         own = {key: value for key, value in self.values.items() if key not in _STORED_SECTIONS}
+        if own.get("trainer", {}).keys() == {"max_epochs"}:  # A data set's, in a verb without one.
+            del own["trainer"]
         return own, self.stored_overrides(_STORED_SECTIONS)
 
 
