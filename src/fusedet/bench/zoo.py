@@ -35,10 +35,13 @@ def entries() -> list[str]:
     return sorted(names, key=lambda name: (name != _BASELINE, name))
 
 
-def workload_of(entry: str, size: int, batch: int, device: str) -> Workload:
+def workload_of(
+    entry: str, size: int, batch: int, device: str, precision: str = "auto"
+) -> Workload:
     """Make an entry's workload from random weights and generated shapes, with no download."""
     overrides = [f"model={entry}", f"model.name={entry}", f"trainer.accelerator={device}"]
     overrides += [f"data.image_size={size}", f"data.batch_size={batch}"]
+    overrides += [f"trainer.precision={precision}"]
     with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
         values: Any = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
     config = checked(TrainConfig, values)
@@ -82,6 +85,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--size", type=int, default=300)
+    parser.add_argument("--precision", default="auto", choices=["auto", "32-true", "bf16-mixed"])
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args(arguments)
     if unknown := [entry for entry in options.entries if entry not in entries()]:
@@ -92,7 +96,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     with ops.backend("fused"):
         try:
             workloads = {
-                entry: workload_of(entry, options.size, options.batch, options.device)
+                entry: workload_of(
+                    entry, options.size, options.batch, options.device, options.precision
+                )
                 for entry in options.entries
             }
         except UserError as error:
