@@ -228,3 +228,23 @@ def test_the_loop_from_a_run_to_its_successor_on_more_data(tmp_path):
     scored = [metrics_of(tmp_path / "second"), api.evaluate("second")]
     objects = {metrics["per_class"]["dog"]["objects"] for metrics in [first.metrics, *scored]}
     assert objects == {list(before.split_history.values()).count("val")}
+
+
+@pytest.mark.parametrize(
+    ("stored", "typed", "expected"),
+    [
+        ((True, 128), {}, (True, 128)),
+        ((True, 128), {"data.tile_size": 96}, (True, 96)),
+        ((True, 128), {"data.tile": False}, (False, None)),
+        ((True, [64, 64]), {"data.image_size": 96}, (True, None)),
+        ((False, [480, 640]), {}, (False, None)),
+        ((None, [480, 640]), {}, (None, None)),
+        ((None, [480, 640]), {"data.tile": True}, (True, None)),
+    ],
+)
+def test_a_run_on_tiles_is_fine_tuned_on_tiles_of_its_scale(tmp_path, stored, typed, expected):
+    settings = {"data": "folder", "data.image_size": 64}
+    settings |= {"data.tile": stored[0], "data.tile_size": stored[1]}
+    run = stored_run(tmp_path / "a.ckpt", compose_job("train", settings).values)
+    data = compose_job("train", {"model.pretrained": run, "data": "folder"} | typed).values["data"]
+    assert (data["tile"], data["tile_size"]) == expected

@@ -26,6 +26,7 @@ from fusedet.commands.own_configs import (
     model_file_option,
 )
 from fusedet.commands.spellings import TRAINING_VERBS, check_spellings
+from fusedet.deploy.tiling import stored_tiles
 from fusedet.errors import UserError
 from fusedet.models.build import task_of
 from fusedet.models.weights.checkpoint import pretrained_run
@@ -109,11 +110,21 @@ def _take_preprocessing(values: dict[str, Any], overrides: dict[str, Any], runti
     own_config = "experiment" in overrides or not has_config(f"data/{runtime.choices['data']}")
     defaults = yaml.safe_load((resources.files(CONFIGS) / "data/folder.yaml").read_bytes())
     recipe = values["follow_data"] if isinstance(values.get("follow_data"), dict) else {}
-    for key in _PREPROCESSING:
+    stored = run.config["data"]
+
+    def take(key: str) -> None:
         changed = values["data"].get(key) not in (defaults[key], recipe.get(key))
         if f"data.{key}" not in overrides and not (own_config and changed):
-            stored = run.config["data"].get(key, defaults[key])
-            values["data"][key] = overrides[f"data.{key}"] = stored
+            values["data"][key] = overrides[f"data.{key}"] = stored.get(key, defaults[key])
+
+    for key in _PREPROCESSING:
+        take(key)
+    if stored.get("tile") is not None:
+        take("tile")
+    # Without tiles it was only measured, and tiles at full resolution follow the input's size.
+    tiled, tile_size = stored_tiles(stored)
+    if tiled and values["data"]["tile"] and tile_size != run.image_size:
+        take("tile_size")
 
 
 def implied_model(
