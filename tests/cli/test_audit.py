@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -11,7 +12,7 @@ from torchvision.ops import box_convert, nms
 import fusedet as api
 from fusedet.bench.spoiled_labels import recovered, spoil
 from fusedet.data import read_folder
-from fusedet.data.records import SPLITS
+from fusedet.data.records import SPLITS, short_names
 from fusedet.data.shapes import Shapes
 from tests.cli.conftest import fusedet
 from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, edited, untrained
@@ -63,6 +64,24 @@ def test_a_model_that_agrees_only_with_its_training_labels_gets_a_warning(agreed
     fusedet("audit", f"ckpt={TRAINED}", "data=data", "pictures=0", "run_dir=out")
     assert "seems to have memorised its training labels" in capsys.readouterr().out
     assert not any(Path("out").glob("*.png"))
+
+
+def test_images_of_one_name_are_told_apart_by_their_folders(agreed, capsys):
+    for root in ("A", "B"):
+        shutil.copytree(agreed / "train", root)
+        for labels in Path(root).glob("*.txt"):
+            labels.write_text(labels.read_text().partition("\n")[2])
+        shutil.copy(agreed / "classes.txt", root)
+    fusedet("audit", f"ckpt={TRAINED}", "data=[A,B]", "pictures=1", "run_dir=out")
+    first = Path(findings()[0]["path"])
+    assert findings()[0]["image"] == first.name
+    assert f"\n{first.parent.name}/{first.name} " in capsys.readouterr().out
+
+
+def test_a_short_name_has_only_the_folders_that_it_needs():
+    paths = ["/d/a.jpg", "/A/images/0.jpg", "/B/images/0.jpg", "/B/val/0.jpg", "/d/a.jpg", "0.jpg"]
+    names = short_names([SimpleNamespace(path=Path(path)) for path in paths])
+    assert names == ["a.jpg", "A/images/0.jpg", "B/images/0.jpg", "val/0.jpg", "a.jpg", "0.jpg"]
 
 
 def test_mistakes_stop_it_before_any_work(refused, tmp_path):

@@ -16,11 +16,11 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _audit(job: Job) -> float:
-    run_dir, findings = audit(*job.for_checkpoint())
+    run_dir, findings, names = audit(*job.for_checkpoint())
     if findings:
         rows = (
-            [f["image"], f["kind"], f["class"] or "-", f["suggested_class"], f"{f['score']:.2f}"]
-            for f in findings[:_LISTED]
+            [name, f["kind"], f["class"] or "-", f["suggested_class"], f"{f['score']:.2f}"]
+            for name, f in zip(names[:_LISTED], findings, strict=False)
         )
         print_table(["Image", "Fault", "Label", "Model", "Score"], rows, names=4)
     kinds = Counter(finding["kind"] for finding in findings)

@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt
 from fusedet import ops
 from fusedet.commands.opening import LoadedModel, open_checkpoint
 from fusedet.data import DetectionData, Record
-from fusedet.data.records import SPLITS
+from fusedet.data.records import SPLITS, short_names
 from fusedet.deploy.evaluator import DetectionEvaluator
 from fusedet.detection import Detections, GroundTruth
 from fusedet.detection.curves import best_f1, curve
@@ -44,6 +44,8 @@ class AuditRun(NamedTuple):
     run_dir: Path
     findings: list[dict[str, Any]]
     """audit.json"""
+    names: list[str]
+    """Of each finding's image, with its folders if others have that name."""
 
 
 class _Image(NamedTuple):
@@ -83,7 +85,8 @@ def audit(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> AuditRun:
         for name, sheet in fault_sheets(faults[: config.pictures], records, data.classes):
             with replaced_atomically(run_dir / name) as file:
                 sheet.save(file, "PNG")
-    return AuditRun(run_dir, findings)
+    names = short_names(records)
+    return AuditRun(run_dir, findings, [names[fault.image] for fault in faults])
 
 
 def _detect(trained: LoadedModel, data: DetectionData) -> list[_Image]:

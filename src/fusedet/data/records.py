@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -81,3 +82,17 @@ class DetectionData:
         names = sorted(record.path.name for split in self.splits.values() for record in split)
         whole = hashlib.sha256(repr(names).encode(errors="replace")).hexdigest()
         return whole[: EARLY_DIGEST_LENGTH if self.early else 20]
+
+
+def short_names(records: Sequence[Record]) -> list[str]:
+    """Each file's name, with as many of its folders as tell it from the others of that name."""
+    paths = {record.path for record in records}
+    names: dict[Path, str] = {}
+    depth = 0
+    while paths:
+        depth += 1
+        tails = {path: Path(*path.parts[-depth:]).as_posix() for path in paths}
+        counts = Counter(tails.values())
+        names |= {path: tail for path, tail in tails.items() if counts[tail] == 1}
+        paths -= names.keys()
+    return [names[record.path] for record in records]

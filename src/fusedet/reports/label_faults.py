@@ -8,6 +8,7 @@ from PIL import Image
 
 from fusedet.data import Record
 from fusedet.data.images import decode_image
+from fusedet.data.records import short_names
 from fusedet.detection.label_faults import Fault
 from fusedet.reports import pictures
 
@@ -20,16 +21,19 @@ def fault_sheets(
     faults: Sequence[Fault], records: Sequence[Record], classes: Sequence[str]
 ) -> Iterator[tuple[str, Image.Image]]:
     """Sheets of close-ups in the order of `faults`, each with its file's name."""
+    names = short_names(records)
     for start in range(0, len(faults), _PER_SHEET):
         ranked = enumerate(faults[start : start + _PER_SHEET], start + 1)
         sheet = pictures.contact_sheet(
-            [_close_up(rank, fault, records[fault.image], classes) for rank, fault in ranked]
+            [_close_up(rank, f, records[f.image], names[f.image], classes) for rank, f in ranked]
         )
         legend = "Yellow: the label. Blue: the model. White: other labels."
         yield f"audit_{1 + start // _PER_SHEET:02}.png", pictures.titled(sheet, legend)
 
 
-def _close_up(rank: int, fault: Fault, record: Record, classes: Sequence[str]) -> Image.Image:
+def _close_up(
+    rank: int, fault: Fault, record: Record, name: str, classes: Sequence[str]
+) -> Image.Image:
     corners = np.reshape([fault.box, fault.suggested_box], (4, 2))
     low, high, size = corners.min(axis=0), corners.max(axis=0), (record.width, record.height)
     side = round(min(max(_CONTEXT * (high - low).max(), _LEAST_VIEW), max(size)))
@@ -50,5 +54,5 @@ def _close_up(rank: int, fault: Fault, record: Record, classes: Sequence[str]) -
         if label is not None:
             drawn = shown([box]), torch.tensor([label])
             pictures.annotated(picture, *drawn, classes, colour=ink, captions_below=ink == _MODEL)
-    named = pictures.titled(picture, record.path.name)
+    named = pictures.titled(picture, name)
     return pictures.titled(named, f"{rank}. {fault.kind}, {fault.score:.2f}")
