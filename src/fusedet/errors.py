@@ -61,5 +61,5 @@ def _describe(section: str, error: ValidationError) -> str:
         return f"{key} is missing. Give it a value."
     reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
     if isinstance(first["input"], dict) or type(first["input"]).__name__ == "ArgsKwargs":
-        return f"{key}: {reason}."
+        return f"{key}: {reason}." if key else f"{reason}."
     return f"{key}={first['input']!r}: {reason}."

@@ -63,7 +63,13 @@ def test_aquariums_grids_score_like_its_images(shared_data, tmp_path):
     assert figures["grids, shrunk"] < figures["single images"] / 2
 
 
+def test_a_tile_size_without_tiles_gets_a_warning(grids, capsys):
+    fusedet("predict", f"ckpt={TRAINED}", f"source={grids}/val", "data.tile_size=96", "draw=false")
+    assert "data.tile_size has no effect without tiles. Add tile=true." in capsys.readouterr().out
+
+
 def test_what_cannot_be_tiled_is_refused(refused):
+    refused(r"no key data\.tile\. Did you mean tile\?", "eval", "data.tile=true")
     classifier = untrained("c.ckpt", *TINY_CLASSIFIER)
     refused("tile=true is for detectors", "predict", f"ckpt={classifier}", "tile=true")
     refused("tile=true needs a model", "eval", "predictions=a", "annotations=b", "tile=true")

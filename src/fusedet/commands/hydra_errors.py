@@ -37,6 +37,7 @@ def explain(error: Exception, verb: str, arguments: Sequence[str]) -> str:
     if unknown := re.match(r"Could not override '([^']+)'", first_line):
         known = known_keys(verb, arguments)
         close = [key for key in known if key.endswith(f".{unknown[1]}")]
+        close += [key for key in known if unknown[1].endswith(f".{key}")]
         close += difflib.get_close_matches(unknown[1], known, n=1)
         hint = f"Did you mean {close[0]}? " if close else ""
         if unknown[1].startswith("trainer."):

@@ -113,5 +113,7 @@ def open_checkpoint(
         log.info("Tiles: %dx%d px.", *(data_config.tile_size or data_config.image_size))
         if data_config.tile_size is None:
             log.info("  The model does not record its training images' size. Set data.tile_size.")
+    elif overrides.get("data.tile_size") is not None:
+        log.warning("Warning: data.tile_size has no effect without tiles. Add tile=true.")
     nms_is_inside = format_of(stored.path) and model.metadata.get("nms")
     return LoadedModel(stored, data_config, predictor, CAP_KEYS if nms_is_inside else [*overrides])

@@ -27,6 +27,11 @@ _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 def read_tensor_file(path: Path) -> Any:
     """The content of a safetensors or `torch.save` file, on the CPU."""
+    if path.is_dir():
+        raise UserError(
+            f"{path} is a folder without checkpoints/best.ckpt. "
+            "Name a run's folder, or the model's own file."
+        )
     if not path.is_file():
         raise UserError(f"{path} is not a file. Check the path.")
     try:
