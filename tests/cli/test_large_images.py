@@ -11,7 +11,7 @@ from fusedet.bench.tiled_grids import compare, paste_grids
 from fusedet.data import read_folder
 from fusedet.data.coco_export import to_coco
 from fusedet.data.shapes import Shapes
-from tests.cli.conftest import fusedet, metrics_of, train
+from tests.cli.conftest import LEARNING, fusedet, train
 from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, untrained
 
 
@@ -39,9 +39,9 @@ def test_a_run_on_tiles_is_validated_and_used_on_tiles(grids, capsys):
     assert (framing.tiled, framing.tile_size) == (True, (128, 128))
 
 
-def test_eval_predict_and_python_give_the_same_boxes_at_the_scale_of_training(trained, grids):
+def test_eval_predict_and_python_give_the_same_boxes_in_the_same_tiles(trained, grids, capsys):
     fusedet("eval", f"ckpt={trained}", f"data={grids}", "tile=true", "run_dir=eval")
-    assert metrics_of(Path("eval"))["map50"] > 2 * api.evaluate(trained, grids)["map50"] + 0.2
+    assert "Tiles: 128x128 px." in capsys.readouterr().out
     image = grids / "val" / "grid_0.png"
     arguments = (f"source={image}", "score_threshold=0.01", "draw=false", "run_dir=predict")
     fusedet("predict", f"ckpt={trained}", "tile=true", *arguments)
@@ -51,6 +51,13 @@ def test_eval_predict_and_python_give_the_same_boxes_at_the_scale_of_training(tr
     assert [row["bbox"] for row in scored] == [pytest.approx(row["bbox"]) for row in predicted]
     scores = api.load(trained).predict(image, 0.01, tile=True).scores
     assert scores.tolist() == pytest.approx([row["score"] for row in predicted], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_tiles_find_what_shrinking_loses(grids):
+    train(Path("run"), *LEARNING, "trainer.max_epochs=12", "trainer.check_val_every_n_epoch=12")
+    tiled = api.evaluate("run", grids, overrides={"tile": True})
+    assert tiled["map50"] > 2 * api.evaluate("run", grids)["map50"] + 0.2
 
 
 @pytest.mark.slow
