@@ -1,6 +1,7 @@
 """Composed configs, as the command line would make them."""
 
 import hydra
+import pytest
 import yaml
 from omegaconf import OmegaConf
 
@@ -23,6 +24,12 @@ FEW_SHAPES = ("data.shapes.train=9", "data.shapes.val=6", "data.shapes.test=5")
 
 def options(group):
     return sorted(path.stem for path in (REPOSITORY / "configs" / group).glob("*.yaml"))
+
+
+def slow_unless_basic(entries):
+    """Zoo entries as parameters. `make test` takes one of each family."""
+    basic = ("ssd_resnet", "ssd_resnet_plus", "spp_classifier")
+    return [pytest.param(e, marks=[pytest.mark.slow] * (e not in basic)) for e in entries]
 
 
 def as_overrides(*arguments):

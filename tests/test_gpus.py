@@ -31,9 +31,8 @@ def old_driver(tmp_path_factory):
     return {"LD_LIBRARY_PATH": folder}
 
 
-@pytest.mark.parametrize(
-    ("accelerator", "warnings"), [("auto", 1), pytest.param("cpu", 0, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("accelerator", "warnings"), [("auto", 1), ("cpu", 0)])
+@pytest.mark.slow
 def test_under_an_old_driver_the_cpu_trains(old_driver, tmp_path, accelerator, warnings):
     settings = (*TINY, *FEW_SHAPES, f"trainer.accelerator={accelerator}", f"run_dir={tmp_path}")
     result = run(sys.executable, "train.py", *settings, **old_driver)

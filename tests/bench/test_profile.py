@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from fusedet import ops
@@ -12,6 +13,7 @@ def test_a_convolutions_work_is_counted_forward_and_backward():
     assert counted.kinds["Implicit GEMM"].multiply_adds == 3 * (2 * 4 * 4 * 4) * (8 * 3 * 3)
 
 
+@pytest.mark.slow
 def test_the_table(capsys, monkeypatch):
     monkeypatch.setattr(profile, "_MATRIX_SIDE", 64)
     profile.main(["ssd_resnet_dw", "--batch=2", "--size=64", "--rounds=1"])

@@ -33,6 +33,7 @@ def test_rounds_alternate_their_order():
     assert [len(samples) for samples in seconds.values()] == [3, 3]
 
 
+@pytest.mark.slow
 def test_the_operator_benchmark_runs(device, capsys):
     operators.main(["--device", device.type, "--rounds", "2", "--batch", "1"])
     assert "norm + add + ReLU" in capsys.readouterr().out

@@ -13,6 +13,7 @@ def test_it_knows_every_entry():
     assert sorted(zoo.entries()) == options("model")
 
 
+@pytest.mark.slow
 def test_entries_are_timed_against_the_first(capsys, monkeypatch):
     cost = {"ssd_resnet_dw": 0.012, "spp_classifier": 0.003}
 

@@ -61,6 +61,7 @@ def test_in_bfloat16_the_backends_agree_and_float32_is_a_peer(tmp_path):
     assert set(report["train_step"]["ms"]) == {"fused", "reference", "reference float32"}
 
 
+@pytest.mark.slow
 def test_everything_on_request(tmp_path, monkeypatch):
     monkeypatch.setattr(end_to_end, "_SECONDS_PER_ROUND", 0.05)
     monkeypatch.setattr(model_operators, "_COPIED_BYTES", 2**20)

@@ -96,7 +96,9 @@ def test_a_classifiers_data(capsys):
     assert re.search(r"\(images\) +27 +18 +15", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize(("name", "boxes"), [("bccd", 4886), ("chess_sample", 87)])
+@pytest.mark.parametrize(
+    ("name", "boxes"), [pytest.param("bccd", 4886, marks=pytest.mark.slow), ("chess_sample", 87)]
+)
 def test_public_data(tmp_path, shared_data, name, boxes):
     fusedet("check-data", "data=folder", f"data.root={shared_data / name}", "run_dir=report")
     files = (tmp_path / "report").glob("*.coco.json")

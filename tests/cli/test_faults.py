@@ -42,7 +42,8 @@ class Killed(BaseException):
     pass
 
 
-def test_a_run_that_dies_at_any_of_its_writes_ends_like_an_unbroken_one(tmp_path, monkeypatch):
+@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_run_that_dies_at_any_write_ends_like_an_unbroken_one(tmp_path, monkeypatch, stride):
     replace, left = pathlib.Path.replace, 10**6
 
     def dying(partial, target):
@@ -58,7 +59,7 @@ def test_a_run_that_dies_at_any_of_its_writes_ends_like_an_unbroken_one(tmp_path
     train(tmp_path / "whole", *RECIPE)
     writes = 10**6 - left
     assert writes >= 6
-    for count in range(1, writes + 1):
+    for count in range(1, writes + 1, stride):
         left = count
         with pytest.raises(Killed):
             train(tmp_path / str(count), *RECIPE)
@@ -102,15 +103,9 @@ def test_kill_9(tmp_path):
     assert_same_end(tmp_path / "killed", tmp_path / "whole")
 
 
-@pytest.mark.parametrize(
-    ("number", "extra"),
-    [
-        pytest.param(signal.SIGINT, "data.workers=1", marks=pytest.mark.slow),
-        (signal.SIGTERM, "data.workers=1"),
-        pytest.param(signal.SIGINT, "trainer.devices=2", marks=pytest.mark.slow),
-        pytest.param(signal.SIGTERM, "trainer.devices=2", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("extra", ["data.workers=1", "trainer.devices=2"])
+@pytest.mark.slow
 def test_a_signal_leaves_a_run_and_the_command_that_continues_it(tmp_path, number, extra):
     run_dir = tmp_path / "my run"
     process = started(run_dir, "trainer.max_epochs=9999", extra)

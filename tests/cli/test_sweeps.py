@@ -178,6 +178,7 @@ def test_a_sweep_over_ddp_is_refused_with_the_way_that_works(capsys, several):
     assert "loop in the shell" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_optuna_search_goes_on_past_a_failed_trial(tmp_path):
     search = ("search=optuna", "hydra.sweeper.n_trials=4", "optim.momentum=choice(0.9,1.5)")
     with pytest.raises(SystemExit):

@@ -138,8 +138,8 @@ def test_early_stopping(tmp_path, capsys):
     [
         [],
         ["optim.ema=0.9", "data.augment.mosaic=0.5"],
-        ["data.workers=1"],
-        ["trainer.max_steps=8"],
+        pytest.param(["data.workers=1"], marks=pytest.mark.slow),
+        pytest.param(["trainer.max_steps=8"], marks=pytest.mark.slow),
         ["trainer.max_steps=5", "trainer.accumulate_grad_batches=2"],
         ["trainer.check_val_every_n_epoch=2"],
     ],

@@ -8,13 +8,13 @@ from fusedet.models import Detector
 from fusedet.models.weights.checkpoint import read_checkpoint, restore_model
 from tests.cli.conftest import LEARNING, fusedet, metrics_of, train
 from tests.cli.test_train import curves, last_weights
-from tests.configs import FEW_SHAPES, options
+from tests.configs import FEW_SHAPES, options, slow_unless_basic
 from tests.data.files import image
 
 SHORT = ("data.image_size=64", "trainer.max_epochs=1", "trainer.accelerator=cpu", *FEW_SHAPES)
 
 
-@pytest.mark.parametrize("entry", options("model"))
+@pytest.mark.parametrize("entry", slow_unless_basic(options("model")))
 def test_every_entry_trains_and_its_checkpoint_scores_the_same(tmp_path, entry):
     fusedet("train", f"model={entry}", *SHORT, "trainer.limit_train_batches=1", "run_dir=run")
     fusedet("eval", "ckpt=run", "trainer.accelerator=cpu", "run_dir=out")
@@ -22,6 +22,7 @@ def test_every_entry_trains_and_its_checkpoint_scores_the_same(tmp_path, entry):
     assert read_checkpoint(tmp_path / "run").config["model"]["name"] == entry
 
 
+@pytest.mark.slow
 def test_fitted_anchors_and_averaged_weights_are_what_the_checkpoint_is_scored_with(tmp_path):
     extras = ("model.anchors.fit=true", "optim.ema=0.99", "data.augment.mosaic=0.3")
     short = ("trainer.max_epochs=1", "trainer.limit_train_batches=40")
@@ -81,6 +82,7 @@ def test_a_detector_is_fine_tuned_on_other_classes(tmp_path, trained, shared_dat
     assert re.search("Classes new: ace, .*; dropped: disc, square", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_model_trains_on_patches_and_is_scored_on_whole_images(tmp_path, monkeypatch):
     seen, head_maps = set(), Detector.head_maps
 

@@ -24,7 +24,7 @@ SHAPES = DataConfig(**read_checkpoint(TRAINED).config["data"]).shapes
     [
         ("onnx", {}),
         ("pt2", AGNOSTIC),
-        ("pt2", {"nms": False} | AGNOSTIC),
+        pytest.param("pt2", {"nms": False} | AGNOSTIC, marks=pytest.mark.slow),
         pytest.param("pt2", {}, marks=pytest.mark.slow),
         pytest.param("onnx", AGNOSTIC, marks=pytest.mark.slow),
         pytest.param("onnx", {"nms": False}, marks=pytest.mark.slow),
@@ -70,6 +70,7 @@ def test_it_scores_and_predicts_as_its_checkpoint(tmp_path, format_, settings):
             fusedet.load(file).predict(images, 0.001)
 
 
+@pytest.mark.slow
 def test_a_classifier_holds_out_the_images_that_its_checkpoint_does(tmp_path):
     data = shutil.copytree(SHAPES.folder(as_class_folders=True) / "val", tmp_path / "unsplit")
     content = torch.load(untrained(tmp_path / "a.ckpt", *TINY_CLASSIFIER))

@@ -113,7 +113,8 @@ def test_a_mistake(name, more, message):
         model_of(name, *more)
 
 
-@pytest.mark.parametrize("name", ["test_resnet", *slow(*ASKED_FOR)])
+@pytest.mark.parametrize("name", ["test_resnet", *ASKED_FOR])
+@pytest.mark.slow
 def test_it_trains_resumes_and_exports(tmp_path, name):
     _, file = saved(name, tmp_path)
     settings = as_overrides(*FEW_SHAPES, "data.image_size=64", "trainer.accelerator=cpu")

@@ -10,12 +10,11 @@ from fusedet.errors import UserError
 from fusedet.models import Classifier
 from fusedet.models.build import build_model
 from fusedet.selftest.parity import relative_error
-from tests.configs import compose, options
+from tests.configs import compose, options, slow_unless_basic
 
 SIZE = (64, 64)
 ENTRIES = options("model")
 DETECTORS = [entry for entry in ENTRIES if entry != "spp_classifier"]
-BASIC_ENTRIES = ("ssd_resnet", "ssd_resnet_plus")
 SWAPS = [
     f"model/{group}={option}"
     for group in ("backbone", "neck", "head", "loss")
@@ -88,7 +87,7 @@ def test_every_entry_at_its_full_size(entry, winograd_at_any_size):
 @pytest.mark.parametrize(
     "entry",
     # The other entries are these with another part or two.
-    [pytest.param(e, marks=[pytest.mark.slow] * (e not in BASIC_ENTRIES)) for e in DETECTORS],
+    slow_unless_basic(DETECTORS),
 )
 def test_every_swap_of_one_part(entry, swap):
     assert_both_paths_take_the_same_step(model_of(f"model={entry}", swap, factor=8))

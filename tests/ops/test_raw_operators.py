@@ -222,9 +222,8 @@ print("equal")
 """
 
 
-@pytest.mark.parametrize(
-    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@pytest.mark.slow
 def test_a_process_whose_first_call_is_compiled(compiler):
     assert "equal" in run_python(COMPILED_FIRST, compiler).stdout
 

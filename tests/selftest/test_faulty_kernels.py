@@ -46,6 +46,7 @@ def on_faulty_device(*arguments):
     return run(sys.executable, "-m", "tests.selftest.faulty_device", *arguments, check=False)
 
 
+@pytest.mark.slow
 def test_auto_trains_without_them_and_fused_stops(tmp_path, cache):
     train = ("train", *TINY, *MODEL, *FEW_SHAPES)
     auto = on_faulty_device(*train, f"run_dir={tmp_path / 'auto'}")

@@ -8,6 +8,7 @@ from fusedet.detection import Targets
 from fusedet.models import Classifier
 from fusedet.training.assembly import TASKS
 from fusedet.training.capture import CapturedObjective, Recorder, step_graph
+from tests.configs import slow_unless_basic
 from tests.detection.test_multibox_kernels import random_targets
 from tests.models.test_zoo import ENTRIES, SIZE, model_of
 
@@ -55,7 +56,7 @@ def trained(model, recorder, device, dtype=None, scaler=None, in_parts=False):
     return history, model.state_dict(), grads
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", slow_unless_basic(ENTRIES))
 def test_captured_steps_equal_eager_ones(entry, device, recorder, path):
     model = model_of(f"model={entry}", factor=8).double()
     torch.testing.assert_close(trained(model, recorder, device), trained(model, None, device))

@@ -42,6 +42,7 @@ def test_a_missing_package_is_named_before_anything_is_written(name, tmp_path, m
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_mlflows_run_goes_on_when_ours_is_resumed(monkeypatch):
     mlflow = importlib.import_module("mlflow")
     client, run = mlflow.MlflowClient(), fusedet.train(logger="mlflow", overrides=SMALL)
