@@ -43,6 +43,20 @@ def test_our_mobilenet_computes_timms_maps(tmp_path):
     torch.testing.assert_close(found, expected[1:])
 
 
+def test_our_convnext_computes_timms_maps_and_standardises_them(tmp_path):
+    depths, widths = (1, 2, 1, 1), (8, 16, 24, 32)
+    source, file = saved("convnext_tiny", tmp_path, depths=depths, dims=widths, ls_init_value=3.0)
+    stages = ",".join(f"{{width:{w},depth:{d}}}" for w, d in zip(widths, depths, strict=True))
+    config = compose("model/backbone=convnext_tiny", f"model.backbone.stages=[{stages}]")
+    model, images = build_detector(config["model"], 2, SIZE), torch.randn(2, 3, *SIZE).double()
+    load_pretrained(model, file)
+    maps = source.double().forward_intermediates(images, intermediates_only=True)
+    expected = [torch.nn.functional.batch_norm(x, None, None, training=True) for x in maps]
+    torch.testing.assert_close(model.backbone.double().train()(images), expected)
+    sizes = [(level.height, level.width) for level in model.backbone.feature_maps((70, 100))]
+    assert sizes == [(18, 25), (9, 13), (5, 7), (3, 4)]
+
+
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", *slow(*ASKED_FOR)])
 def test_it_computes_timms_maps_from_timms_weights_in_their_normalisation(tmp_path, name):
     (source, file), model = saved(name, tmp_path), model_of(name)

@@ -1,6 +1,7 @@
 """The parts of a model, and how a config puts them together."""
 
 from fusedet.models.backbones.base import BaseBackbone
+from fusedet.models.backbones.convnext import ConvNeXt
 from fusedet.models.backbones.mobilenet import MobileNet
 from fusedet.models.backbones.resnet import ResNet
 from fusedet.models.backbones.timm import TimmBackbone
@@ -23,6 +24,7 @@ __all__ = [
     "Classifier",
     "ClassifierHead",
     "ConvHead",
+    "ConvNeXt",
     "Detector",
     "ExtraLayers",
     "FeaturePyramid",

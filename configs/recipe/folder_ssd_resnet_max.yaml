@@ -1,0 +1,14 @@
+# @package _global_
+defaults:
+  - /recipe/folder_ssd_resnet_plus
+  - _self_
+
+optim:
+  backbone_lr_factor: 0.05
+
+trainer:
+  max_epochs: &max_epochs 50
+  check_val_every_n_epoch: 10
+
+follow_data:
+  max_epochs: *max_epochs
