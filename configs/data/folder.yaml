@@ -30,6 +30,7 @@ augment:
   patch: 1.0 # train on this share of image_size's sides, with objects at their size
   scale: [1.0, 1.0] # the range of a random magnification
   max_aspect: 1.0 # the largest random change of the aspect ratio
+  whole_objects: false # move each patch or mosaic tile so that it cuts few objects
   plain_share: 0.0 # of the epochs, at the end: no mosaic, patch, scale or max_aspect
   flip: 0.5
   vertical_flip: 0.0

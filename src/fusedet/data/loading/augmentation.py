@@ -45,6 +45,8 @@ class Augmentation(Settings):
     """The share of the input's sides that training shows. Objects keep their size in pixels."""
     scale: Annotated[tuple[_Zoom, _Zoom], BeforeValidator(_as_range)] = (1.0, 1.0)
     max_aspect: Annotated[float, Field(ge=1, le=4)] = 1.0
+    whole_objects: bool = False
+    """Moves each patch or mosaic tile so that it shows an object whole, and cuts few others."""
     plain_share: Fraction = 0.0
     """The share of a run's epochs, at its end, that train without mosaics and patches."""
     flip: Fraction = 0.5
@@ -59,7 +61,7 @@ class Augmentation(Settings):
     def plain(self) -> Self:
         """A copy without mosaics and patches, so that a model also learns from whole images."""
         whole = {"mosaic": 0.0, "patch": 1.0, "scale": (1.0, 1.0), "max_aspect": 1.0}
-        return self.model_copy(update=whole)
+        return self.model_copy(update=whole | {"whole_objects": False})
 
     def draw_window(self, rng: np.random.Generator, boxes: Array) -> Array:
         """Sample SSD's zoom-out and IoU crop, as a window (x0, y0, x1, y1) on the image.

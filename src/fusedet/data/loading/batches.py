@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from fusedet.data.images import DecodedImage, Jpeg, decode_image, kept_size, read_plain_jpeg
+from fusedet.data.loading.aiming import aim_at_object
 from fusedet.data.loading.augmentation import UNCHANGED_COLOUR, Array, Augmentation
 from fusedet.data.loading.framing import Frame, Framing
 from fusedet.data.loading.image_cache import ImageCache
@@ -123,12 +124,17 @@ class Samples(Dataset[Sample]):
         self, rng: np.random.Generator, index: int, augmentation: Augmentation
     ) -> tuple[list[tuple[int, Frame]], Array]:
         """Sample each tile's record index and frame, and their colour jitter."""
-        indices, frames = [index], [self._draw_frame(rng, self.records[index], augmentation)]
-        colour = augmentation.draw_colour(rng)
+        indices, patches = [index], [self._draw_frame(rng, self.records[index], augmentation)]
+        colour, frames = augmentation.draw_colour(rng), patches
         if rng.random() < augmentation.mosaic:
             indices += draw_others(rng, len(self.records), self._odds)
-            frames += [self._draw_frame(rng, self.records[i], augmentation) for i in indices[1:]]
-            frames = arrange_mosaic(rng, frames)
+            patches += [self._draw_frame(rng, self.records[i], augmentation) for i in indices[1:]]
+            frames = arrange_mosaic(rng, patches)
+        if augmentation.whole_objects:
+            frames = [
+                aim_at_object(rng, frame, self.records[i].training_objects()[0], patch.window)
+                for i, frame, patch in zip(indices, frames, patches, strict=True)
+            ]
         return list(zip(indices, frames, strict=True)), colour
 
     def _draw_frame(
