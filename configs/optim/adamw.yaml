@@ -4,6 +4,7 @@ reference_batch_size: 8
 lr_scaling: sqrt # how the rate follows the batch size: sqrt, linear or none
 backbone_lr_factor: 1.0 # the backbone's share of the rate
 momentum: 0.9 # AdamW's first beta
+muon: false # under AdamW, Muon trains the neck's and the head's inner convolutions
 weight_decay: 0.05
 decay_norms_and_biases: false
 warmup_steps: 50

@@ -5,6 +5,7 @@ defaults:
 
 optim:
   backbone_lr_factor: 0.05
+  muon: false
 
 trainer:
   max_epochs: &max_epochs 50

@@ -10,6 +10,7 @@ data:
     patch: &patch 0.57 # 256 px, for a third of the work
     scale: &scale [0.8, 2.0] # A mosaic then shrinks its tiles by up to a half.
     max_aspect: 1.5
+    whole_objects: true
     plain_share: 0.1
 
 model:
@@ -19,6 +20,7 @@ model:
 optim:
   lr: 3.0e-3
   backbone_lr_factor: 0.1
+  muon: true
   ema: 0.995
 
 trainer:

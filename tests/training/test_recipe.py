@@ -44,7 +44,8 @@ def cut(config, data):
 def test_large_objects_are_shown_whole_and_a_setting_that_cuts_them_gets_a_warning(
     recipe, caplog, box
 ):
-    data, fixed = generated(box), checked(TrainConfig, recipe)
+    unaimed = with_overrides(recipe, {"data.augment.whole_objects": False})
+    data, fixed = generated(box), checked(TrainConfig, unaimed)
     fitted = chosen(recipe, data)
     assert cut(fitted, data) <= 0.35 < 0.8 < cut(fixed, data)
     assert fitted.data.augment.patch == 1

@@ -51,6 +51,7 @@ class OptimConfig(Settings):
     milestones: tuple[Fraction, ...]
     ema: Annotated[float, Field(gt=0, lt=1)] | None = None
     backbone_lr_factor: Positive = 1.0
+    muon: bool = False
 
 
 class TrainerConfig(Settings):

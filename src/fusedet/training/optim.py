@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from fusedet.training.config import OptimConfig
+from fusedet.training.muon import AdamWWithMuon
 
 _SCALING_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
 # A short run should not spend itself warming up.
@@ -19,6 +20,7 @@ def can_fuse(device: torch.device, precision: str) -> bool:
 
 def make_optimizer(model: nn.Module, config: OptimConfig, fused: bool) -> torch.optim.Optimizer:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    by_muon = [trainable.pop(n) for n in list(trainable) if _takes_muon(config, n, trainable[n])]
     by_factor: dict[float, list[nn.Parameter]] = {1.0: []}
     for name, parameter in trainable.items():
         factor = config.backbone_lr_factor if name.startswith("backbone.") else 1.0
@@ -36,7 +38,17 @@ def make_optimizer(model: nn.Module, config: OptimConfig, fused: bool) -> torch.
     ]
     if config.name == "sgd":
         return torch.optim.SGD(groups, config.lr, config.momentum, fused=fused or None)
-    return torch.optim.AdamW(groups, config.lr, (config.momentum, 0.999), fused=fused or None)
+    if by_muon:
+        groups.append({"params": by_muon, "weight_decay": config.weight_decay, "muon": True})
+    kind = AdamWWithMuon if by_muon else torch.optim.AdamW
+    return kind(groups, config.lr, (config.momentum, 0.999), fused=fused or None)
+
+
+def _takes_muon(config: OptimConfig, name: str, weight: nn.Parameter) -> bool:
+    """Whether it is a dense convolution between the backbone and the predictors."""
+    between = not name.startswith(("backbone.", "head.predictors."))
+    dense = weight.dim() == 4 and weight.shape[1] > 1
+    return config.muon and config.name == "adamw" and between and dense
 
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:

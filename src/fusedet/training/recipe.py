@@ -78,7 +78,9 @@ def follow_data(
         choose(image_size=usual.get("image_size"))
     for gentler in _GENTLER:
         config = _data_config(choose(**gentler))
-        if share_cut(records, config.framing, config.augment) <= _TOLERATED_CUT:
+        # Aiming fits large objects in by shrinking them, and they have to be learned at their size.
+        unaimed = config.augment.model_copy(update={"whole_objects": False})
+        if share_cut(records, config.framing, unaimed) <= _TOLERATED_CUT:
             break
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
     views = sum(views_per_epoch(records, config.framing))
