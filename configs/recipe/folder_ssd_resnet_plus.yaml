@@ -24,7 +24,7 @@ optim:
   ema: 0.995
 
 trainer:
-  max_epochs: &max_epochs 100
+  max_epochs: &max_epochs 60
   check_val_every_n_epoch: 5
 
 # These are chosen from the data, unless they have been changed from the values here.

@@ -54,15 +54,23 @@ def test_a_recipe_goes_with_whatever_inherits_its_model(tmp_path, caplog):
             values["data"]["image_size"],
         )
 
-    assert recipe() == ("mine", 100, 448)
+    assert recipe() == ("mine", 60, 448)
     assert recipe(data="shapes") == ("mine", 12, 128)
     assert recipe(recipe="none") == recipe(schedule="none") == ("mine", 30, 300)
     assert recipe(data="voc") == ("mine", 7, 300)
-    assert recipe(model="ssd_resnet", schedule="folder_ssd_resnet_plus")[1:] == (100, 448)
-    assert recipe(data="own", recipe="folder_ssd_resnet_plus") == ("mine", 100, 448)
+    assert recipe(model="ssd_resnet", schedule="folder_ssd_resnet_plus")[1:] == (60, 448)
+    assert recipe(data="own", recipe="folder_ssd_resnet_plus") == ("mine", 60, 448)
     assert not caplog.text
     assert recipe(data="own") == ("mine", 30, 300)
     assert "Add recipe=folder_ssd_resnet_plus" in caplog.text
+
+
+@pytest.mark.parametrize(("entry", "factor"), [("ssd_resnet_max", 0.05), ("ssd_mobile", 0.3)])
+def test_an_entry_has_its_own_variant_of_the_recipe_which_follows_the_data(entry, factor):
+    values = compose_job("train", {"model": entry, "data": "folder"}).values
+    assert values["optim"]["backbone_lr_factor"] == factor
+    assert values["data"]["augment"]["whole_objects"]
+    assert values["follow_data"]["max_epochs"] == values["trainer"]["max_epochs"]
 
 
 def test_the_released_ways_to_change_a_recipe(tmp_path):

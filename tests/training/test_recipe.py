@@ -53,6 +53,8 @@ def test_large_objects_are_shown_whole_and_a_setting_that_cuts_them_gets_a_warni
     assert "Warning" not in caplog.text
     warn_of_clashes(fixed.data, data)
     assert "of the objects, so the model learns to box their parts" in caplog.text
+    warn_of_clashes(checked(TrainConfig, recipe).data, data)
+    assert f"cuts or shrinks {cut(fixed, data):.0%} of the objects" in caplog.text
 
 
 def test_the_size_follows_the_objects_as_far_as_the_images_have_pixels(recipe):

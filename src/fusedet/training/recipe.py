@@ -78,9 +78,7 @@ def follow_data(
         choose(image_size=usual.get("image_size"))
     for gentler in _GENTLER:
         config = _data_config(choose(**gentler))
-        # Aiming fits large objects in by shrinking them, and they have to be learned at their size.
-        unaimed = config.augment.model_copy(update={"whole_objects": False})
-        if share_cut(records, config.framing, unaimed) <= _TOLERATED_CUT:
+        if _share_cut_unaimed(records, config) <= _TOLERATED_CUT:
             break
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
     views = sum(views_per_epoch(records, config.framing))
@@ -95,12 +93,14 @@ def follow_data(
 def warn_of_clashes(config: DataConfig, data: DetectionData) -> None:
     """Warns of settings that shrink objects away, cut most of them, or confuse two classes."""
     _report_tiles(config, data.splits["train"])
-    if (cut := share_cut(data.splits["train"], config.framing, config.augment)) > _WORRYING_CUT:
-        log.warning(
-            "Warning: augmentation cuts %.0f%% of the objects, so the model learns to box their "
-            "parts. Raise data.augment.patch, or lower data.augment.mosaic, scale or crop.",
-            100 * cut,
+    if (cut := _share_cut_unaimed(data.splits["train"], config)) > _WORRYING_CUT:
+        harm = (
+            f"cuts or shrinks {cut:.0%} of the objects, so the model seldom sees them as they are"
+            if config.augment.whole_objects
+            else f"cuts {cut:.0%} of the objects, so the model learns to box their parts"
         )
+        cure = "Raise data.augment.patch, or lower data.augment.mosaic, scale or crop."
+        log.warning("Warning: augmentation %s. %s", harm, cure)
     for key, groups in look_alikes(data.classes).items():
         names = printable("; ".join(", ".join(group) for group in groups[:_MAX_NAMED_GROUPS]))
         setting, harmless = f"data.augment.{key}", _HARMLESS[key]
@@ -111,6 +111,12 @@ def warn_of_clashes(config: DataConfig, data: DetectionData) -> None:
             )
         elif key != "vertical_flip":  # which is off unless it is asked for
             log.info("  More of %s could confuse the classes %s.", setting, names)
+
+
+def _share_cut_unaimed(records: Sequence[Record], config: DataConfig) -> float:
+    """`whole_objects` shrinks large objects to fit, but they have to be learned at their size."""
+    unaimed = config.augment.model_copy(update={"whole_objects": False})
+    return share_cut(records, config.framing, unaimed)
 
 
 def _report_tiles(config: DataConfig, records: Sequence[Record]) -> None:

@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - /recipe/shapes_ssd_resnet_plus
