@@ -20,9 +20,12 @@ def can_fuse(device: torch.device, precision: str) -> bool:
 
 def make_optimizer(model: nn.Module, config: OptimConfig, fused: bool) -> torch.optim.Optimizer:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
-    by_muon = [trainable.pop(n) for n in list(trainable) if _takes_muon(config, n, trainable[n])]
+    by_muon: list[nn.Parameter] = []
     by_factor: dict[float, list[nn.Parameter]] = {1.0: []}
     for name, parameter in trainable.items():
+        if _takes_muon(config, name, parameter):
+            by_muon.append(parameter)
+            continue
         factor = config.backbone_lr_factor if name.startswith("backbone.") else 1.0
         by_factor.setdefault(factor, []).append(parameter)
     vector_decay = config.weight_decay if config.decay_norms_and_biases else 0.0

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fusedet.data.loading.augmentation import Array, centres_inside
+from fusedet.data.loading.augmentation import Array, area, centres_inside, shared_area
 from fusedet.data.loading.framing import Frame
 
 _TRIALS = 16
@@ -31,14 +31,7 @@ def aim_at_object(rng: np.random.Generator, frame: Frame, boxes: Array, within: 
     corners = box_start + rng.random((_TRIALS, 2)) * (box_end - box_start - view)
     # A view lies within the image, or else around it.
     corners = corners.clip(np.minimum(0, 1 - view), np.maximum(0, 1 - view))
-    shown = _shares_shown(boxes, corners, view)
+    shown = shared_area(boxes, np.hstack((corners, corners + view))[:, None]) / area(boxes)
     whole, cut = (shown >= _WHOLE).sum(axis=1), ((shown > _HIDDEN) & (shown < _WHOLE)).sum(axis=1)
     origin = corners[(whole - 2 * cut).argmax()] - np.where(frame.mirrored, 1 - end, start) * extent
     return replace(frame, window=np.concatenate((origin, origin + extent)))
-
-
-def _shares_shown(boxes: Array, corners: Array, view: Array) -> Array:
-    """[T, M]: how much of each box lies in the view at each of the corners [T, 2]."""
-    starts = np.maximum(corners[:, None], boxes[:, :2])
-    ends = np.minimum(corners[:, None] + view, boxes[:, 2:])
-    return ((ends - starts).clip(min=0) / (boxes[:, 2:] - boxes[:, :2])).prod(axis=2)

@@ -130,10 +130,8 @@ class Augmentation(Settings):
         fits = shares.max(axis=1) <= 2 * shares.min(axis=1)
         if len(boxes):
             trials = crops[:, None]
-            starts = np.maximum(trials[..., :2], boxes[:, :2])
-            ends = np.minimum(trials[..., 2:], boxes[:, 2:])
-            shared = (ends - starts).clip(min=0).prod(axis=2)
-            overlap = shared / (_area(trials) + _area(boxes) - shared)
+            shared = shared_area(boxes, trials)
+            overlap = shared / (area(trials) + area(boxes) - shared)
             fits &= (centres_inside(boxes, trials) & (overlap >= min_iou)).any(axis=1)
         return crops[fits.argmax()] if fits.any() else window
 
@@ -143,5 +141,11 @@ def centres_inside(boxes: Array, window: Array) -> Array:
     return ((centres > window[..., :2]) & (centres < window[..., 2:])).all(axis=-1)
 
 
-def _area(boxes: Array) -> Array:
+def shared_area(boxes: Array, window: Array) -> Array:
+    starts = np.maximum(window[..., :2], boxes[..., :2])
+    ends = np.minimum(window[..., 2:], boxes[..., 2:])
+    return (ends - starts).clip(min=0).prod(axis=-1)
+
+
+def area(boxes: Array) -> Array:
     return (boxes[..., 2:] - boxes[..., :2]).prod(axis=-1)
