@@ -98,8 +98,8 @@ def test_a_step_of_every_entry_under_autocast(path, dtype):
         assert found["losses"] == ["torch.float32 on cuda:0"], entry
         assert (found["outputs"], found["without gradient"]) == (f"torch.{dtype}", []), entry
         # ConvNeXt's stem of patches has no use for space-to-depth.
-        typical = "depthwise" if entry == "ssd_resnet_max" else "space_to_depth"
-        assert any(typical in name for name in found["kernels"]) == (path == "fused"), entry
+        typical = "depthwise_forward" if entry == "ssd_resnet_max" else "space_to_depth"
+        assert (typical in found["kernels"]) == (path == "fused"), entry
         assert "cpu" not in map(ONE_DEVICE_ONLY.get, found["kernels"]), entry
     assert ("task_aligned_grad" in traces["ssd_resnet_plus"]["kernels"]) == (path == "fused")
 
