@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedet import nn, ops
-from fusedet.models.blocks import Bottleneck, Depthwise, conv_norm
+from fusedet.models.blocks import Bottleneck, Depthwise, Inverted, conv_norm
 from tests.ops.support import kernels_called, randn
 
 BLOCKS = {
@@ -12,6 +12,8 @@ BLOCKS = {
     "strided bottleneck": lambda: Bottleneck(16, 24, 2, 1),
     "depthwise": lambda: Depthwise(16, 16, 1, 2),
     "strided depthwise": lambda: Depthwise(16, 20, 2, 1, kernel_size=5, multiplier=2),
+    "inverted": lambda: Inverted(16, 16, 1, 1),
+    "strided inverted": lambda: Inverted(16, 21, 2, 1, expansion=1),
     "relu6": lambda: conv_norm(16, 16, 3, act="relu6"),
     "identity": lambda: conv_norm(16, 9, 1, 2, act="identity"),
 }
@@ -23,7 +25,9 @@ def results(block, x, backend):
     with ops.backend(backend):
         y = block(x)
         with torch.no_grad():
-            inferred = block(x)
+            inferred = [block(x)]
+            with ops.FixedWeights():
+                inferred += [block(x), block(x.flip(0))]  # recorded, then replayed
     grads = torch.autograd.grad(y.cos().sum(), [x, *block.parameters()])
     return y, inferred, grads, block.state_dict()
 
@@ -38,6 +42,22 @@ def test_a_chain_gives_what_its_modules_give(make, mode, winograd_at_any_size):
             torch.nn.init.normal_(vector, std=3)
     norms[0].train(mode == "train")
     torch.testing.assert_close(results(block, x, "fused"), results(block, x, "reference"))
+
+
+@pytest.mark.parametrize("act", ["identity", "relu", "relu6"])
+@pytest.mark.parametrize(("inputs", "outputs", "side"), [(1, 1, 1), (7, 33, 45), (700, 203, 9)])
+def test_a_fixed_1x1_layer_is_one_kernel_at_any_size(inputs, outputs, side, act):
+    layer = conv_norm(inputs, outputs, 1, act=act).double().eval()
+    for vector in (layer[1].weight, layer[1].bias, layer[1].running_mean):
+        torch.nn.init.normal_(vector, std=3)
+    x = randn(2, inputs, side, side, dtype=torch.float64)
+    x[1, 0, 0, 0] = torch.nan
+    with torch.no_grad():
+        with kernels_called() as called, ops.FixedWeights():
+            y = layer(x)
+        with ops.backend("reference"):
+            torch.testing.assert_close(y, layer(x), equal_nan=True)
+    assert set(called) == {"batch_norm_frozen_stats", "pointwise_infer"}
 
 
 def test_in_bfloat16_only_the_last_norm_has_passes_of_its_own():

@@ -105,6 +105,10 @@ def cpu_convolution_arguments():
             (*plain16, y16, None, None, None, None, None, 30, None, None, True, False, *same_size),
         ],
         "pointwise_forward": [(x, one_tap)],
+        "pointwise_infer": [
+            (x, one_tap, randn(16, 48), stats, vector, vector, y, 2),
+            (x, one_tap, randn(16, 48), stats, None, None, None, 0),
+        ],
         "pointwise_backward": [(x, one_tap, y, True, True), (x, one_tap, y, False, True)],
         "tapwise_backward": [
             (x, filter_, y, [1, 1], [1, 1], [1, 1], True, True),

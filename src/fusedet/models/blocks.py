@@ -145,12 +145,9 @@ class Inverted(Block):
         self.has_residual = (channels, stride) == (width, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        *hidden, narrowing, norm = self.children()
-        y = x
-        for layer in zip(hidden[::2], hidden[1::2], strict=True):
-            y = chained(y, [layer])  # Only a chain's last layer can end in ReLU6.
-        y = norm(narrowing(y), x) if self.has_residual else chained(y, [(narrowing, norm)])
-        return y
+        parts = list(self.children())
+        layers = list(zip(parts[::2], parts[1::2], strict=True))
+        return chained(x, layers, _IDENTITY if self.has_residual else None)
 
 
 BLOCKS: dict[str, type[Block]] = {

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusedet.nn import norm_state
@@ -30,15 +31,18 @@ def chained(
     """Run each (convolution, `BatchNormAct2d`) in turn. The last norm adds `shortcut(x)`.
 
     On the CPU's kernels they are one operator, which writes only the convolutions' outputs and the
-    result. Modules with hooks, or of other types, are called one by one.
+    result. Where gradients are on, that needs ReLU between them. Otherwise each pair is an
+    operator. Modules with hooks, or of other types, are called one by one.
     """
     adds_input = type(shortcut) is nn.Identity
     around: list[Any] = [] if shortcut is None or adds_input else [shortcut]
     if not _fuses(x, layers, around):
+        *hidden, (convolution, norm) = layers
         y = x
-        for convolution, norm in layers[:-1]:
-            y = norm(convolution(y))
-        convolution, norm = layers[-1]
+        for layer in hidden:
+            y = chained(y, [layer])
+        if hidden and shortcut is None:
+            return chained(y, layers[-1:])
         y = norm(convolution(y), *(() if shortcut is None else (shortcut(x),)))
         return y
 
@@ -64,7 +68,7 @@ def _as_one_operator(pairs: Sequence[Any], depth: int, adds_input: bool, x: Tens
         )
         if norm.training:
             batches.append((norm, used, tensors.values_per_channel(shape)))
-    y = chain.run(depth, pairs[depth - 1][1].act, adds_input)
+    y = chain.run(depth, pairs[depth - 1][1].act, adds_input, hidden_act=pairs[0][1].act)
     for batch in batches:
         norm_state.record_batch(*batch)
     return y
@@ -86,7 +90,8 @@ def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> b
         _is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in around
     ):
         return False
-    acts = [*["relu"] * (len(layers) - 1), None, "identity"]
+    only_infers = not torch.is_grad_enabled() and getattr(layers[0][1], "act", None) == "relu6"
+    acts = [*["relu6" if only_infers else "relu"] * (len(layers) - 1), None, "identity"]
     return all(
         _is_plain(conv, ConvAct2d, DepthwiseConv2d)
         and _is_plain(norm, BatchNormAct2d)

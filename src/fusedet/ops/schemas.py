@@ -114,11 +114,13 @@ def max_pool_grad_input(x: Tensor, *_: Any) -> Tensor:
     return torch.empty_like(x)
 
 
+def odd_pitch(size: int) -> int:
+    """As the kernels' `odd_pitch`: `size` rounded up to an odd number of 16-value vectors."""
+    return (size + 15) // 32 * 32 + 16
+
+
 @_operator("(Tensor filter, Tensor? stats, Tensor? weight) -> Tensor")
 def winograd_filter(filter_: Tensor, *_: Any) -> Tensor:
-    def odd_pitch(size: int) -> int:
-        return (size // 32 * 2 + 1) * 16
-
     outputs, inputs = filter_.shape[:2]
     return filter_.new_empty(36 * odd_pitch(inputs * odd_pitch(outputs)))
 
@@ -198,6 +200,14 @@ def _convolution_grads(x: Tensor, filter_: Tensor, needs: Sequence[bool]) -> tup
 
 @_operator("(Tensor x, Tensor filter) -> Tensor")
 def pointwise_forward(x: Tensor, filter_: Tensor) -> Tensor:
+    return _image_like(x, (x.shape[0], filter_.shape[0], *x.shape[2:]))
+
+
+@_operator(
+    "(Tensor x, Tensor filter, Tensor matrix, Tensor stats, Tensor? weight, Tensor? bias,"
+    " Tensor? residual, int act) -> Tensor"
+)
+def pointwise_infer(x: Tensor, filter_: Tensor, *_: Any) -> Tensor:
     return _image_like(x, (x.shape[0], filter_.shape[0], *x.shape[2:]))
 
 

@@ -5,12 +5,6 @@
 namespace fusedet::batch_norm {
 namespace {
 
-Activation activation_of(int64_t act) {
-  STD_TORCH_CHECK(0 <= act && act <= int64_t(Activation::kRelu6), "fusedet: unknown activation ",
-                  act);
-  return Activation(act);
-}
-
 Tensor stats_op(const Tensor& x, const OptionalTensor& running_mean,
                 const OptionalTensor& running_var, double momentum, double eps) {
   const NormCall call(x);

@@ -5,6 +5,12 @@
 
 namespace fusedet::batch_norm {
 
+inline Activation activation_of(int64_t act) {
+  STD_TORCH_CHECK(0 <= act && act <= int64_t(Activation::kRelu6), "fusedet: unknown activation ",
+                  act);
+  return Activation(act);
+}
+
 // A call whose tensors all follow one shape.
 struct NormCall : Call {
   Sizes sizes;

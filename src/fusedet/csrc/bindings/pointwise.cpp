@@ -2,7 +2,7 @@
 
 #include <tuple>
 
-#include "bindings/tensor.h"
+#include "bindings/norm_call.h"
 
 namespace fusedet::pointwise {
 namespace {
@@ -30,6 +30,21 @@ Tensor forward_op(const Tensor& x, const Tensor& filter) {
   return y;
 }
 
+Tensor infer_op(const Tensor& x, const Tensor& filter, const Tensor& matrix, const Tensor& stats,
+                const OptionalTensor& weight, const OptionalTensor& bias,
+                const OptionalTensor& residual, int64_t act) {
+  const PointwiseCall call(x, filter);
+  const batch_norm::NormCall output(x, call.y_sizes);
+  const Sizes matrix_sizes = {call.shape.inputs, matrix_pitch(call.shape.outputs)};
+  const Tensor y = call.allocate_image(call.y_sizes);
+  call.activation("filter", filter, call.filter_sizes);
+  infer(call.context(), {call.shape, call.activation("x", x, call.x_sizes),
+                         call.table("matrix", matrix, matrix_sizes, call.math_type()),
+                         output.norm(stats, weight, bias), output.matrix("residual", residual),
+                         batch_norm::activation_of(act), y.data_ptr()});
+  return y;
+}
+
 std::tuple<Tensor, Tensor> backward_op(const Tensor& x, const Tensor& filter, const Tensor& dy,
                                        bool with_dx, bool with_dfilter) {
   const PointwiseCall call(x, filter);
@@ -47,6 +62,7 @@ std::tuple<Tensor, Tensor> backward_op(const Tensor& x, const Tensor& filter, co
 
 FUSEDET_BIND(library) {
   library.impl("pointwise_forward", TORCH_BOX(&forward_op));
+  library.impl("pointwise_infer", TORCH_BOX(&infer_op));
   library.impl("pointwise_backward", TORCH_BOX(&backward_op));
 }
 

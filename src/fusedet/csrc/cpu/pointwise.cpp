@@ -2,6 +2,7 @@
 // cache. Backward makes both gradients from one reading of dy.
 #include "kernels/pointwise.h"
 
+#include "cpu/affine_table.h"
 #include "cpu/matmul.h"
 #include "cpu/parallel.h"
 
@@ -106,6 +107,46 @@ void forward_as(const ForwardParams& p) {
   });
 }
 
+// Each chunk's products stay in the cache until they are normalised.
+template <typename M>
+void infer_as(const InferParams& p) {
+  using batch_norm::Activation;
+  const auto [pixels, inputs, outputs] = p.shape;
+  const Parts runs = runs_of(pixels), blocks = blocks_of(outputs, inputs);
+  const int64_t pitch = odd_pitch(blocks.length(0));
+  const auto norm = batch_norm::forward_table<M>(p.norm, outputs);
+  const M low = p.act == Activation::kIdentity ? -INFINITY : 0;
+  const M high = p.act == Activation::kRelu6 ? 6 : INFINITY;
+  const M* const residual = static_cast<const M*>(p.residual);
+  const Rows<const M> x{static_cast<const M*>(p.x), inputs, inputs};
+  M* const y = static_cast<M*>(p.y);
+  parallel_for(blocks.count * runs.count, 1, [&](int64_t begin, int64_t end) {
+    AlignedBuffer<M> products(kChunkPixels * pitch);
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t block = task / runs.count, run = task % runs.count;
+      const int64_t first = blocks.begin(block), width = blocks.length(block);
+      const int64_t stop = runs.begin(run) + runs.length(run);
+      for (int64_t row = runs.begin(run); row < stop; row += kChunkPixels) {
+        const int64_t count = std::min(kChunkPixels, stop - row), start = row * outputs + first;
+        const Product<M> next = lookahead<M>(x.from(row + count), {y + start, outputs, width});
+        multiply<M>({count, round_up(width, kWidth), inputs, x.from(row).start, x.pitch, 1,
+                     static_cast<const M*>(p.matrix) + first, matrix_pitch(outputs),
+                     products.data(), pitch, false},
+                    &next);
+        for (int64_t pixel = 0; pixel < count; ++pixel) {
+          const M* const source = products.data() + pixel * pitch;
+          const int64_t at = start + pixel * outputs;
+          for_each_vector(width, [=, &norm](int64_t c, int lanes) FUSEDET_LAMBDA {
+            Vec<M> value = norm(load(source + c), first + c);
+            if (residual) value += load(residual + at + c, lanes);
+            store(y + at + c, at_most(at_least(value, low), high), lanes);
+          });
+        }
+      }
+    }
+  });
+}
+
 template <typename M>
 void backward_as(const BackwardParams& p) {
   const auto [pixels, inputs, outputs] = p.shape;
@@ -168,6 +209,12 @@ int64_t workspace_size(Shape shape) {
 
 void forward(Context context, const ForwardParams& p) {
   context.dtype == Dtype::kFloat64 ? forward_as<double>(p) : forward_as<float>(p);
+}
+
+int64_t matrix_pitch(int64_t outputs) { return odd_pitch(outputs); }
+
+void infer(Context context, const InferParams& p) {
+  context.dtype == Dtype::kFloat64 ? infer_as<double>(p) : infer_as<float>(p);
 }
 
 void backward(Context context, const BackwardParams& p) {

@@ -3,7 +3,7 @@
 // x is [pixels, inputs], the filter [outputs, inputs] and y [pixels, outputs], of any sizes.
 #pragma once
 
-#include "kernels/common.h"
+#include "kernels/batch_norm.h"
 
 namespace fusedet::pointwise {
 
@@ -15,6 +15,17 @@ struct ForwardParams {
   Shape shape;
   const void* x;
   const void* filter;
+  void* y;
+};
+
+// y = act(norm(x matrix) + residual)
+struct InferParams {
+  Shape shape;
+  const void* x;
+  const void* matrix;  // the filter transposed, in rows of matrix_pitch(outputs) values
+  batch_norm::Norm norm;
+  const void* residual;  // may be null
+  batch_norm::Activation act;
   void* y;
 };
 
@@ -30,6 +41,8 @@ struct BackwardParams {
 
 int64_t workspace_size(Shape shape);
 void forward(Context context, const ForwardParams& p);
+int64_t matrix_pitch(int64_t outputs);
+void infer(Context context, const InferParams& p);
 void backward(Context context, const BackwardParams& p);
 
 }  // namespace fusedet::pointwise

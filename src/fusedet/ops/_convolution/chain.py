@@ -29,6 +29,8 @@ class Plan(NamedTuple):
     act: str
     adds_input: bool
     observe_hidden: Callable[[Tensor], None] | None
+    hidden_act: str
+    """Only the fused backend's inference takes another than "relu"."""
 
 
 class Chain:
@@ -63,9 +65,10 @@ class Chain:
         act: str,
         adds_input: bool,
         observe_hidden: Callable[[Tensor], None] | None = None,
+        hidden_act: str = "relu",
     ) -> Tensor:
         """`act` of the first `depth` layers' result, plus that of a further layer or the input."""
-        x, plan = self.x, Plan(self.layers, depth, act, adds_input, observe_hidden)
+        x, plan = self.x, Plan(self.layers, depth, act, adds_input, observe_hidden, hidden_act)
         if not self.fused:
             return _reference(plan, x, self.parameters)
         run = _Fused.apply if tensors.needs_derivative(x, *self.parameters) else _infer
@@ -101,7 +104,7 @@ def _reference(plan: Plan, x: Tensor, parameters: Sequence[Any]) -> Tensor:
 def _infer(plan: Plan, x: Tensor, *parameters: Any) -> Tensor:
     pairs, hidden = _paired(plan, parameters), x
     for pair in pairs[: plan.depth - 1]:
-        hidden = conv_norm.infer(*pair, hidden, None)
+        hidden = conv_norm.infer(*pair, hidden, None, plan.hidden_act)
         if plan.observe_hidden is not None:
             plan.observe_hidden(hidden)
     residual: Source | None = x if plan.adds_input else None

@@ -2,15 +2,17 @@
 
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedet.ops._convolution import direct
 from fusedet.ops._convolution.convolution import Convolution
 from fusedet.ops._convolution.method import Method, Source, Transformed
 from fusedet.ops._norm import norm
-from fusedet.ops._norm.norm import Normalized, Statistics, Upstream
-from fusedet.ops.fixed_weights import made_once
-from fusedet.ops.schemas import kernels
+from fusedet.ops._norm.norm import ACTIVATIONS, Normalized, Statistics, Upstream
+from fusedet.ops.fixed_weights import is_fixed, made_once
+from fusedet.ops.schemas import kernels, odd_pitch
+from fusedet.ops.tensors import channels_last
 
 
 class Layer(NamedTuple):
@@ -59,12 +61,14 @@ def infer(
     layer: Layer, parameters: Parameters, x: Tensor, residual: Source | None, act: str = "relu"
 ) -> Tensor:
     """Compute `act(norm(convolution(x)) + residual)` without saving anything for backward."""
-    _, statistics, method = layer
-    if statistics.from_batch or method is None or act == "relu6":
+    (convolution, statistics, method), (filter_, weight, bias) = layer, parameters
+    by_product = is_fixed(filter_) and direct.is_matrix_product(convolution, x, filter_)
+    if statistics.from_batch or not (by_product or (method is not None and act != "relu6")):
         return norm.apply_norm(forward(layer, parameters, x), residual, act, with_mask=False)[0]
     if isinstance(residual, Normalized):
         residual = norm.apply_norm(residual, None, "identity", with_mask=False)[0]
-    filter_, weight, bias = parameters
+    if method is None:
+        return _infer_product(statistics, parameters, x, residual, act)
 
     def fold() -> Transformed:
         stats = norm.frozen_stats(filter_, statistics, channels=len(filter_))
@@ -72,6 +76,24 @@ def infer(
 
     folded = made_once(filter_, (weight, bias, *statistics[:2]), fold, method.name)
     return method.forward(x, folded, residual, relu=act == "relu")
+
+
+def _infer_product(
+    statistics: Statistics, parameters: Parameters, x: Tensor, residual: Tensor | None, act: str
+) -> Tensor:
+    """A 1x1 convolution with a fixed filter, which is transposed once, in one pass."""
+    filter_, weight, bias = parameters
+    outputs = len(filter_)
+
+    def transposed() -> Tensor:
+        return F.pad(filter_.detach().flatten(1).T, (0, odd_pitch(outputs) - outputs)).contiguous()
+
+    matrix = made_once(filter_, (), transposed, "pointwise")
+    stats = norm.frozen_stats(filter_, statistics, outputs)
+    y: Tensor = kernels.pointwise_infer(
+        x, channels_last(filter_), matrix, stats, weight, bias, residual, ACTIVATIONS.index(act)
+    )
+    return y
 
 
 def backward(

@@ -61,8 +61,13 @@ def _is_depthwise(convolution: Convolution, x: Tensor, filter_: Tensor) -> bool:
     return on_cpu and convolution.groups == x.shape[1] > 1
 
 
-def _is_pointwise(convolution: Convolution, x: Tensor, filter_: Tensor) -> bool:
+def is_matrix_product(convolution: Convolution, x: Tensor, filter_: Tensor) -> bool:
+    """Whether this is a 1x1 convolution that the CPU's pointwise kernels can run."""
     plain = (convolution.stride, convolution.padding, convolution.groups) == ((1, 1), (0, 0), 1)
-    if not (plain and filter_.shape[2:] == (1, 1) and tensors.suits_cpu_products(x, filter_)):
+    return plain and filter_.shape[2:] == (1, 1) and tensors.suits_cpu_products(x, filter_)
+
+
+def _is_pointwise(convolution: Convolution, x: Tensor, filter_: Tensor) -> bool:
+    if not is_matrix_product(convolution, x, filter_):
         return False
     return tensors.values_per_channel(x.shape) >= _MIN_POINTWISE_PIXELS
