@@ -24,7 +24,8 @@ def test_a_replay_gives_the_same_bits_for_each_kind_of_input(mode):
         with mode(), torch.autocast("cpu", torch.bfloat16, mixed):
             with fixed:
                 replayed = model(x)
-            results.append((replayed, model(x)))
+            with ops.FixedWeights():  # A new one has recorded nothing, and takes the same kernels.
+                results.append((replayed, model(x)))
     for replayed, expected in results:  # so no call has written into another's result
         assert torch.equal(replayed, expected)
         assert replayed.stride() == expected.stride()

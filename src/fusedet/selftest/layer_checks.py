@@ -53,7 +53,11 @@ def basic_block(random: Sampler) -> Iterator[Deviation]:
         around = ops.ConvNorm(shortcut, bias / 24, bias.abs() * 4)
         with torch.no_grad():
             inferred = ops.basic_block(x, one, two, around, training=False)
-        return _joined(ops.basic_block(x, one, two, around, training=False), inferred)
+        # Only a parameter counts as fixed.
+        kept = ops.ConvNorm(torch.nn.Parameter(shortcut.detach() / 4), bias / 24, bias.abs())
+        with torch.no_grad(), ops.FixedWeights():
+            fixed = ops.basic_block(x, kept, kept, training=False)
+        return _joined(ops.basic_block(x, one, two, around, training=False), inferred, fixed)
 
     for channels in _CHANNELS:
         inputs = {name: random(channels, channels, 3, 3) / 16 for name in ("first", "second")}

@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     act: str
     adds_input: bool
     observe_hidden: Callable[[Tensor], None] | None
-    hidden_act: str
+    hidden_act: str = "relu"
     """Only the fused backend's inference takes another than "relu"."""
 
 
