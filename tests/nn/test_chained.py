@@ -92,3 +92,11 @@ def test_a_replaced_or_changed_part_is_honoured():
         fused = changed(x)
         with ops.backend("reference"):
             torch.testing.assert_close(fused, changed(x), rtol=1e-4, atol=1e-4)
+
+
+@torch.no_grad()
+def test_a_fixed_1x1_layer_keeps_its_relu6_under_autocast():
+    layer, x = conv_norm(16, 16, 1, act="relu6").eval(), 30 * randn(2, 16, 5, 5)
+    with torch.autocast("cpu", torch.bfloat16), ops.FixedWeights():
+        y = layer(x)
+    assert (y.min(), y.max()) == (0, 6)

@@ -62,8 +62,11 @@ def infer(
 ) -> Tensor:
     """Compute `act(norm(convolution(x)) + residual)` without saving anything for backward."""
     (convolution, statistics, method), (filter_, weight, bias) = layer, parameters
-    by_product = is_fixed(filter_) and direct.is_matrix_product(convolution, x, filter_)
-    if statistics.from_batch or not (by_product or (method is not None and act != "relu6")):
+    if method is None:
+        in_one_kernel = is_fixed(filter_) and direct.is_matrix_product(convolution, x, filter_)
+    else:
+        in_one_kernel = act != "relu6"
+    if statistics.from_batch or not in_one_kernel:
         return norm.apply_norm(forward(layer, parameters, x), residual, act, with_mask=False)[0]
     if isinstance(residual, Normalized):
         residual = norm.apply_norm(residual, None, "identity", with_mask=False)[0]
