@@ -35,4 +35,5 @@ follow_data:
   scale: *scale
   flip: 0.5
   hue: 0.05
+  min_side: 0.0
   max_epochs: *max_epochs

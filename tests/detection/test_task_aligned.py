@@ -1,9 +1,11 @@
+import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
 from torch.testing import assert_close
 
 from fusedet.detection import Predictions, Targets, TaskAlignedLoss, boxes
+from fusedet.detection.anchors import tile_anchors
 from tests.detection.test_boxes_and_anchors import random_boxes
 from tests.detection.test_multibox import ANCHORS
 
@@ -63,6 +65,23 @@ def test_a_box_between_the_centres_still_gets_an_anchor():
     )
     assert ANCHORS[assignment.quality[0] > 0][:, :2].tolist() == [[60, 60]]
     assert not loss.fits(targets.boxes[0], ANCHORS).any()
+
+
+@pytest.mark.parametrize("upright", [False, True])
+def test_a_thin_box_between_two_rows_gets_the_nearer_one(everywhere, upright):
+    """The centres lie at 4, 12, 20 and so on, and a quarter of an anchor is one cell."""
+    order, device = [1, 0, 3, 2] if upright else [0, 1, 2, 3], everywhere.device
+    anchors = tile_anchors([[(32, 32)]], [(8, 8)], [8], (64, 64)).to(device)
+    box = torch.tensor([[[10.0, 13, 42, 16]]], device=device)[..., order]
+    targets = Targets(box, torch.tensor([[0]], device=device))
+
+    def centres(min_side):
+        outputs = box.expand(1, 64, 4), torch.zeros(1, 64, 1, device=device)
+        assignment = TaskAlignedLoss(min_side=min_side).assign(*outputs, anchors, targets)
+        return anchors[assignment.quality[0] > 0][:, order[:2]].tolist()
+
+    assert centres(0.25) == [[x, 12] for x in (12, 20, 28, 36)]
+    assert centres(0) == [[28, 12]]
 
 
 def test_a_batch_without_objects_teaches_background():

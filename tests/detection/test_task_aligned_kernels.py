@@ -43,16 +43,20 @@ def sums_over_outputs(targets, assignment, power=2.0):
     repeats=st.sampled_from([1, 3]),
     top_k=st.sampled_from([1, 10, 10**6]),
     powers=st.sampled_from([(0.5, 6.0), (1.0, 0.0)]),
+    min_side=st.sampled_from([0.0, 0.25, 0.7]),
     seed=support.seeds,
 )
-def test_the_assignment_is_the_references(target, batch, objects, repeats, top_k, powers, seed):
+def test_the_assignment_is_the_references(
+    target, batch, objects, repeats, top_k, powers, min_side, seed
+):
     """Many of these boxes repeat, or hold no centre. With repeats a thread has several anchors."""
     torch.manual_seed(seed)
     anchors = ANCHORS.repeat(repeats, 1).to(target.device)
     offsets, logits = random_outputs(batch, 3, anchors, device=target.device).values()
     targets = random_targets(batch, objects, device=target.device)
     arguments = (boxes.decode(offsets, anchors), logits, anchors, targets)
-    assert_close(*on_both_backends(TaskAlignedLoss(top_k, *powers).assign, *arguments))
+    loss = TaskAlignedLoss(top_k, *powers, min_side=min_side)
+    assert_close(*on_both_backends(loss.assign, *arguments))
 
 
 @settings(max_examples=24)

@@ -72,6 +72,22 @@ def test_small_objects_keep_the_recipes_patches(recipe):
     assert chosen(recipe, generated((25, 25))).data == checked(TrainConfig, recipe).data
 
 
+@pytest.mark.parametrize(
+    ("box", "expected"), [((400, 6), 0.25), ((6, 6), 0.25), ((25, 25), 0), ((700, 700), 0)]
+)
+def test_thin_and_tiny_boxes_are_widened_for_the_assignment(recipe, box, expected):
+    assert chosen(recipe, generated(box)).model["loss"]["min_side"] == expected
+
+
+@pytest.mark.parametrize("part", ["model/loss=multibox", "model/assigner=max_iou"])
+def test_another_assigner_is_not_said_to_widen_them(caplog, part):
+    values = compose("model=ssd_resnet_plus", part, "data=folder", "data.root=.")
+    with caplog.at_level("INFO", "fusedet"):
+        assert chosen(values, generated((400, 6))).model == values["model"]
+    assert "Chosen for" in caplog.text
+    assert "min_side" not in caplog.text
+
+
 def test_more_images_get_fewer_epochs(recipe):
     usual = recipe["trainer"]["max_epochs"]
     lengths = [chosen(recipe, generated((25, 25), n)).trainer.max_epochs for n in (9, 448, 1792)]

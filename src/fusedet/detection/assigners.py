@@ -72,25 +72,38 @@ def match(targets: Targets, anchors: Tensor, threshold: float) -> Tensor:
     return claimed.where(claimed != UNMATCHED, by_threshold)
 
 
-def centres_inside(truth: Tensor, anchors: Tensor) -> Tensor:
-    """Mask [..., M, A] of the anchors whose centres lie in corner boxes [..., M, 4]."""
-    x0, y0, x1, y1 = truth[..., None].unbind(dim=-2)
-    x, y = anchors[:, 0], anchors[:, 1]
-    return (x > x0) & (x < x1) & (y > y0) & (y < y1)
+def centres_inside(truth: Tensor, anchors: Tensor, min_side: float = 0.0) -> Tensor:
+    """Mask [..., M, A] of the anchors whose centres lie in corner boxes [..., M, 4].
+
+    For each anchor, a box's sides are first widened to at least `min_side` of that anchor's.
+    """
+
+    def spans(axis: int) -> Tensor:
+        low, high = truth[..., axis, None], truth[..., axis + 2, None]
+        centre, side = anchors[:, axis], anchors[:, axis + 2]
+        near = (low + high - 2 * centre).abs() < min_side * side
+        return (centre > low) & (centre < high) | near
+
+    return spans(0) & spans(1)
 
 
 class TaskAlignedAssigner(Assigner):
     """Task-aligned assignment: each box takes the `top_k` best-aligned anchors inside it.
 
     Alignment is `score^score_power * IoU^iou_power`. An anchor's quality tells how well its
-    predicted box fits.
+    predicted box fits. A box counts as at least `min_side` of an anchor's width and height, so
+    that a thin one between two rows of centres has anchors all along it.
     """
 
-    cure_for_poor_fits = "a larger data.image_size, or a lower model.neck.first_stride"
+    cure_for_poor_fits = (
+        "a larger data.image_size, or half the model.neck.first_stride with one more of "
+        "model.neck.max_levels"
+    )
 
     top_k: PositiveInt = 10
     score_power: NonNegative = 0.5
     iou_power: NonNegative = 6.0
+    min_side: NonNegative = 0.0
 
     def fits(self, truth: Tensor, anchors: Tensor) -> Tensor:
         return centres_inside(truth, anchors).any(dim=1)
@@ -103,7 +116,7 @@ class TaskAlignedAssigner(Assigner):
             targets = targets._replace(boxes=targets.boxes.to(dtype))
             return self._reference_assignment(predicted, logits, anchors.to(dtype), targets)
         outputs = (table.detach().contiguous() for table in (logits, predicted))
-        settings = (self.top_k, self.score_power, self.iou_power)
+        settings = (self.top_k, self.score_power, self.iou_power, self.min_side)
         return Assignment(
             *kernels.task_aligned_assign(*outputs, *kernel_operands(targets, anchors), *settings)
         )
@@ -120,7 +133,7 @@ class TaskAlignedAssigner(Assigner):
         alignment = self.score_power * log_scores + self.iou_power * overlap.clamp(min=1e-9).log()
 
         # A box too small to hold a centre still gets the nearest of the anchors that fit it best.
-        candidate = centres_inside(targets.boxes, anchors)
+        candidate = centres_inside(targets.boxes, anchors, self.min_side)
         fit = boxes.iou(targets.boxes[:, :, None], boxes.to_corners(anchors))
         centres = (targets.boxes[..., None, :2] + targets.boxes[..., None, 2:]) / 2
         distance = (centres - anchors[:, :2]).abs().sum(dim=3)

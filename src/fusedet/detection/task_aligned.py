@@ -29,11 +29,13 @@ class TaskAlignedLoss(Loss):
         score_power, iou_power: It ranks anchors by `score^score_power * IoU^iou_power`.
         focal_power: The exponent of the focal weight, `|score - target|`.
         box_weight: The box loss's weight, relative to the class loss.
+        min_side: To the default assigner, a box is at least this share of an anchor's sides.
     """
 
     top_k = assigner_setting("top_k")
     score_power = assigner_setting("score_power")
     iou_power = assigner_setting("iou_power")
+    min_side = assigner_setting("min_side")
 
     @validate_call
     def __init__(
@@ -43,10 +45,11 @@ class TaskAlignedLoss(Loss):
         iou_power: NonNegative = 6.0,
         focal_power: NonNegative = 2.0,
         box_weight: NonNegative = 2.0,
+        min_side: NonNegative = 0.0,
     ) -> None:
         super().__init__()
         self.anchor_assigner = TaskAlignedAssigner(
-            top_k=top_k, score_power=score_power, iou_power=iou_power
+            top_k=top_k, score_power=score_power, iou_power=iou_power, min_side=min_side
         )
         self.focal_power = focal_power
         self.box_weight = box_weight

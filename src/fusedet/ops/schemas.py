@@ -271,8 +271,8 @@ def multibox_grad(map_: Tensor, *_: Any) -> Tensor:
 
 
 @_operator(
-    f"(Tensor logits, Tensor predicted, {_OBJECTS}, int top_k, float score_power, float iou_power)"
-    " -> (Tensor, Tensor)"
+    f"(Tensor logits, Tensor predicted, {_OBJECTS}, int top_k, float score_power, float iou_power,"
+    " float min_side=0.0) -> (Tensor, Tensor)"
 )
 def task_aligned_assign(logits: Tensor, predicted: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     table = logits.shape[:2]

@@ -82,7 +82,7 @@ def task_aligned_assign(random: Sampler) -> Iterator[Deviation]:
     (offsets, logits, anchors), targets = _predictions(random), _targets(random)
     predicted = boxes.decode(offsets, anchors.to(offsets.dtype))
     fused, reference = on_both_backends(
-        TaskAlignedLoss().assign, predicted, logits, anchors, targets
+        TaskAlignedLoss(min_side=0.25).assign, predicted, logits, anchors, targets
     )
     yield differences("box", fused.box, reference.box)
     allowed = _QUALITY_ROUNDINGS * torch.finfo(random.dtype).eps

@@ -13,6 +13,7 @@ from fusedet.data.loading.cut_objects import share_cut
 from fusedet.data.loading.large_images import SMALL_SIDE, share_shrunk_away, views_per_epoch
 from fusedet.data.look_alikes import look_alikes
 from fusedet.errors import UserError, printable
+from fusedet.reports.anchors import sample_boxes
 from fusedet.settings import checked, with_overrides
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ KEYS = {
     "scale": "data.augment.scale",
     "flip": "data.augment.flip",
     "hue": "data.augment.hue",
+    "min_side": "model.loss.min_side",
     "max_epochs": "trainer.max_epochs",
 }
 """What `follow_data` can name."""
@@ -44,6 +46,8 @@ _GENTLER: tuple[dict[str, Any], ...] = (
 )
 _TOLERATED_CUT, _WORRYING_CUT = 0.35, 0.5
 _TOLERATED_SHRUNK = 0.2
+# Widening boxes to about one cell pays where many are thin, and costs a little where few are.
+_TOLERATED_THIN, _ONE_CELL = 0.3, 0.25
 _HARMLESS = {"flip": 0.0, "vertical_flip": 0.0, "hue": 0.01}
 _MAX_NAMED_GROUPS = 3
 
@@ -63,6 +67,8 @@ def follow_data(
             f"{', '.join(KEYS)}. Choose a model that has a recipe, such as ssd_resnet_plus."
         )
     free = [n for n in usual if KEYS[n] not in overridden and _at(values, KEYS[n]) == usual[n]]
+    if _at(values, "model.assigner"):  # It replaces the loss's own.
+        free = [name for name in free if name != "min_side"]
     records, chosen = data.splits["train"], {}
 
     def choose(**wanted: Any) -> dict[str, Any]:
@@ -81,6 +87,10 @@ def follow_data(
         if _share_cut_unaimed(records, config) <= _TOLERATED_CUT:
             break
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
+    boxes = sample_boxes(records, config.framing)
+    thin = (boxes[:, 2:] - boxes[:, :2]).amin(dim=1) < SMALL_SIDE
+    if thin.sum() > _TOLERATED_THIN * len(thin):
+        choose(min_side=_ONE_CELL)
     views = sum(views_per_epoch(records, config.framing))
     factor = np.clip(math.sqrt(_USUAL_IMAGES / views), *_LENGTH_FACTORS)
     result = choose(max_epochs=max(1, round(factor * usual.get("max_epochs", 0))))

@@ -14,7 +14,7 @@ int classes_of(const Tensor& logits) {
 std::tuple<Tensor, Tensor> assign_op(const Tensor& logits, const Tensor& predicted,
                                      const Tensor& anchors, const Tensor& boxes,
                                      const Tensor& labels, int64_t top_k, double score_power,
-                                     double iou_power) {
+                                     double iou_power, double min_side) {
   const Call call(logits);
   const Problem problem = problem_of(call, boxes, labels, anchors);
   const int64_t batch = problem.batch, count = problem.anchor_count;
@@ -29,7 +29,7 @@ std::tuple<Tensor, Tensor> assign_op(const Tensor& logits, const Tensor& predict
   const Tensor quality = call.allocate({batch, count}, call.math_type());
   if (owners.numel() > 0) {
     assign(call.context(),
-           {problem, classes, int(top_k), score_power, iou_power, corners, scores,
+           {problem, classes, int(top_k), score_power, iou_power, min_side, corners, scores,
             static_cast<int32_t*>(memory_of(picks)), static_cast<Key*>(claims.data_ptr()),
             static_cast<int64_t*>(owners.data_ptr()), quality.data_ptr()});
   }

@@ -19,6 +19,7 @@ struct AssignParams {
   Problem problem;
   int classes, top_k;
   double score_power, iou_power;
+  double min_side;  // the least side at which an anchor sees an object, as a share of its own
   const void* predicted;  // [batch, anchor_count] of Corners
   const void* logits;     // [batch, anchor_count, classes]
   int32_t* picks;         // a workspace of [batch, objects, top_k], ended by kNoAnchor if not full
@@ -74,8 +75,13 @@ struct Object {
   FUSEDET_INLINE bool is_real() const { return label != kPaddingLabel; }
 
   FUSEDET_INLINE bool holds(int anchor) const {
-    const M x = p.problem.anchor(anchor)[0], y = p.problem.anchor(anchor)[1];
-    return (x > box.x0) & (x < box.x1) & (y > box.y0) & (y < box.y1);
+    const float* own = p.problem.anchor(anchor);
+    return spans(box.x0, box.x1, own[0], own[2]) && spans(box.y0, box.y1, own[1], own[3]);
+  }
+
+  FUSEDET_INLINE bool spans(M low, M high, M centre, M side) const {
+    return ((centre > low) & (centre < high)) |
+           (std::fabs(low + high - 2 * centre) < M(p.min_side) * side);
   }
 
   FUSEDET_INLINE M overlap(int anchor) const {
