@@ -35,5 +35,7 @@ follow_data:
   scale: *scale
   flip: 0.5
   hue: 0.05
+  first_stride: 8
+  max_levels: 3
   min_side: 0.0
   max_epochs: *max_epochs

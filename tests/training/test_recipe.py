@@ -12,11 +12,13 @@ from fusedet.data.loading.cut_objects import share_cut
 from fusedet.data.look_alikes import look_alikes
 from fusedet.detection import GroundTruth
 from fusedet.errors import UserError
+from fusedet.models.build import build_model
 from fusedet.settings import checked, with_overrides
 from fusedet.training.config import TrainConfig
 from fusedet.training.recipe import follow_data, warn_of_clashes
 from tests.configs import compose
 from tests.data.files import image, voc_xml, write
+from tests.deploy.checkpoints import TRAINED
 
 
 @pytest.fixture(scope="module")
@@ -73,18 +75,40 @@ def test_small_objects_keep_the_recipes_patches(recipe):
 
 
 @pytest.mark.parametrize(
-    ("box", "expected"), [((400, 6), 0.25), ((6, 6), 0.25), ((25, 25), 0), ((700, 700), 0)]
+    ("box", "strides"), [((400, 6), [8, 16, 32]), ((6, 6), [4, 8, 16, 32])], ids=["thin", "tiny"]
 )
-def test_thin_and_tiny_boxes_are_widened_for_the_assignment(recipe, box, expected):
-    assert chosen(recipe, generated(box)).model["loss"]["min_side"] == expected
+def test_thin_boxes_are_widened_and_tiny_ones_get_a_finer_level(recipe, box, strides):
+    model = build_model(chosen(recipe, generated(box)).model, ["a"], (128, 128))
+    assert [level.stride for level in model.neck.levels] == strides
+    assert model.loss.anchor_assigner.min_side == 0.25
+
+
+@pytest.mark.parametrize("box", [(40, 40), (700, 700)])
+def test_thicker_boxes_leave_the_model_as_it_is(recipe, box):
+    assert chosen(recipe, generated(box)).model == recipe["model"]
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"model.neck.first_stride": 8},
+        {"model.neck.max_levels": 3},
+        {"model.anchors.fitted": [[[8, 8]]] * 3},
+        {"model.pretrained": str(TRAINED)},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_levels_that_were_chosen_or_trained_stay(recipe, setting):
+    model = chosen(with_overrides(recipe, setting), generated((6, 6)), setting).model
+    assert (model["neck"], model["loss"]["min_side"]) == (recipe["model"]["neck"], 0.25)
 
 
 @pytest.mark.parametrize("part", ["model/loss=multibox", "model/assigner=max_iou"])
 def test_another_assigner_is_not_said_to_widen_them(caplog, part):
     values = compose("model=ssd_resnet_plus", part, "data=folder", "data.root=.")
     with caplog.at_level("INFO", "fusedet"):
-        assert chosen(values, generated((400, 6))).model == values["model"]
-    assert "Chosen for" in caplog.text
+        assert chosen(values, generated((6, 6))).model["loss"] == values["model"]["loss"]
+    assert "model.neck.first_stride=4" in caplog.text
     assert "min_side" not in caplog.text
 
 

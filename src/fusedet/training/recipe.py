@@ -13,6 +13,7 @@ from fusedet.data.loading.cut_objects import share_cut
 from fusedet.data.loading.large_images import SMALL_SIDE, share_shrunk_away, views_per_epoch
 from fusedet.data.look_alikes import look_alikes
 from fusedet.errors import UserError, printable
+from fusedet.models.weights.checkpoint import pretrained_run
 from fusedet.reports.anchors import sample_boxes
 from fusedet.settings import checked, with_overrides
 
@@ -26,6 +27,8 @@ KEYS = {
     "flip": "data.augment.flip",
     "hue": "data.augment.hue",
     "min_side": "model.loss.min_side",
+    "first_stride": "model.neck.first_stride",
+    "max_levels": "model.neck.max_levels",
     "max_epochs": "trainer.max_epochs",
 }
 """What `follow_data` can name."""
@@ -46,8 +49,9 @@ _GENTLER: tuple[dict[str, Any], ...] = (
 )
 _TOLERATED_CUT, _WORRYING_CUT = 0.35, 0.5
 _TOLERATED_SHRUNK = 0.2
-# Widening boxes to about one cell pays where many are thin, and costs a little where few are.
-_TOLERATED_THIN, _ONE_CELL = 0.3, 0.25
+# A finer level for tiny boxes, and thin ones widened to about a cell. Neither pays for a few.
+_FOR_TINY, _FOR_THIN = {"first_stride": 4, "max_levels": 4}, {"min_side": 0.25}
+_TINY_SIDE, _MANY = 12, 0.3
 _HARMLESS = {"flip": 0.0, "vertical_flip": 0.0, "hue": 0.01}
 _MAX_NAMED_GROUPS = 3
 
@@ -66,9 +70,7 @@ def follow_data(
             f"follow_data={usual}: it must be false, or a recipe's values for some of "
             f"{', '.join(KEYS)}. Choose a model that has a recipe, such as ssd_resnet_plus."
         )
-    free = [n for n in usual if KEYS[n] not in overridden and _at(values, KEYS[n]) == usual[n]]
-    if _at(values, "model.assigner"):  # It replaces the loss's own.
-        free = [name for name in free if name != "min_side"]
+    free = _free_names(values, overridden)
     records, chosen = data.splits["train"], {}
 
     def choose(**wanted: Any) -> dict[str, Any]:
@@ -87,14 +89,12 @@ def follow_data(
         if _share_cut_unaimed(records, config) <= _TOLERATED_CUT:
             break
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
-    boxes = sample_boxes(records, config.framing)
-    thin = (boxes[:, 2:] - boxes[:, :2]).amin(dim=1) < SMALL_SIDE
-    if thin.sum() > _TOLERATED_THIN * len(thin):
-        choose(min_side=_ONE_CELL)
+    choose(**_model_settings(records, config))
     views = sum(views_per_epoch(records, config.framing))
     factor = np.clip(math.sqrt(_USUAL_IMAGES / views), *_LENGTH_FACTORS)
     result = choose(max_epochs=max(1, round(factor * usual.get("max_epochs", 0))))
-    if keys := dict.fromkeys([*(KEYS[name] for name in free), *chosen]):
+    always_shown = (KEYS[name] for name in free if name not in _FOR_TINY | _FOR_THIN)
+    if keys := dict.fromkeys([*always_shown, *chosen]):
         settings = (f"{key}={_at(result, key)}".replace(" ", "") for key in keys)
         log.info("Chosen for %d images and their boxes: %s", len(records), " ".join(settings))
     return result
@@ -121,6 +121,27 @@ def warn_of_clashes(config: DataConfig, data: DetectionData) -> None:
             )
         elif key != "vertical_flip":  # which is off unless it is asked for
             log.info("  More of %s could confuse the classes %s.", setting, names)
+
+
+def _free_names(values: Mapping[str, Any], overridden: Collection[str]) -> list[str]:
+    """The names in `follow_data` that may change."""
+    usual = values["follow_data"]
+    kept = {n for n in usual if KEYS[n] in overridden or _at(values, KEYS[n]) != usual[n]}
+    if _at(values, "model.assigner"):  # It replaces the loss's own.
+        kept.add("min_side")
+    # The two go together, and a run's weights and fitted anchors are for the levels that it had.
+    fitted, source = _at(values, "model.anchors.fitted"), _at(values, "model.pretrained")
+    if kept & _FOR_TINY.keys() or fitted or pretrained_run(source):
+        kept.update(_FOR_TINY)
+    return [name for name in usual if name not in kept]
+
+
+def _model_settings(records: Sequence[Record], config: DataConfig) -> dict[str, Any]:
+    """What the model needs where many boxes are tiny or thin, in the network's pixels."""
+    boxes = sample_boxes(records, config.framing).numpy()
+    short, long = np.sort(boxes[:, 2:] - boxes[:, :2]).T
+    tiny, thin = (few.sum() > _MANY * len(boxes) for few in (long < _TINY_SIDE, short < SMALL_SIDE))
+    return (_FOR_TINY if tiny else {}) | (_FOR_THIN if thin else {})
 
 
 def _share_cut_unaimed(records: Sequence[Record], config: DataConfig) -> float:
