@@ -49,7 +49,7 @@ _GENTLER: tuple[dict[str, Any], ...] = (
 )
 _TOLERATED_CUT, _WORRYING_CUT = 0.35, 0.5
 _TOLERATED_SHRUNK = 0.2
-# A finer level for tiny boxes, and thin ones widened to about a cell. Neither pays for a few.
+# A finer level for tiny boxes, and thin ones widened to about one cell.
 _FOR_TINY, _FOR_THIN = {"first_stride": 4, "max_levels": 4}, {"min_side": 0.25}
 _TINY_SIDE, _MANY = 12, 0.3
 _HARMLESS = {"flip": 0.0, "vertical_flip": 0.0, "hue": 0.01}
