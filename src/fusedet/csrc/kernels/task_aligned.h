@@ -19,7 +19,7 @@ struct AssignParams {
   Problem problem;
   int classes, top_k;
   double score_power, iou_power;
-  double min_side;  // the least side at which an anchor sees an object, as a share of its own
+  double min_side;        // an anchor sees an object's sides as at least this share of its own
   const void* predicted;  // [batch, anchor_count] of Corners
   const void* logits;     // [batch, anchor_count, classes]
   int32_t* picks;         // a workspace of [batch, objects, top_k], ended by kNoAnchor if not full
