@@ -81,8 +81,10 @@ def centres_inside(truth: Tensor, anchors: Tensor, min_side: float = 0.0) -> Ten
     def spans(axis: int) -> Tensor:
         low, high = truth[..., axis, None], truth[..., axis + 2, None]
         centre, side = anchors[:, axis], anchors[:, axis + 2]
-        near = (low + high - 2 * centre).abs() < min_side * side
-        return (centre > low) & (centre < high) | near
+        inside = (centre > low) & (centre < high)
+        if min_side:
+            inside |= (low + high - 2 * centre).abs() < min_side * side
+        return inside
 
     return spans(0) & spans(1)
 
