@@ -120,9 +120,11 @@ class Spoiled(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
         if func.namespace == "fusedet" and func.overloadpacket.__name__ == self.name:
+            # The dispatcher drops trailing arguments that have their defaults.
+            formals = func._schema.arguments[: len(args)]
             written = [
                 value
-                for value, formal in zip(args, func._schema.arguments, strict=True)
+                for value, formal in zip(args, formals, strict=True)
                 if formal.alias_info and self.name.endswith("_")
             ]
             spoiled = (written or tree_leaves(result))[:1]

@@ -81,12 +81,13 @@ def multibox_loss(random: Sampler) -> Iterator[Deviation]:
 def task_aligned_assign(random: Sampler) -> Iterator[Deviation]:
     (offsets, logits, anchors), targets = _predictions(random), _targets(random)
     predicted = boxes.decode(offsets, anchors.to(offsets.dtype))
-    fused, reference = on_both_backends(
-        TaskAlignedLoss(min_side=0.25).assign, predicted, logits, anchors, targets
-    )
-    yield differences("box", fused.box, reference.box)
     allowed = _QUALITY_ROUNDINGS * torch.finfo(random.dtype).eps
-    yield Deviation("quality", relative_error(fused.quality, reference.quality.double()), allowed)
+    for min_side in (0.0, 0.25):
+        assign = TaskAlignedLoss(min_side=min_side).assign
+        fused, reference = on_both_backends(assign, predicted, logits, anchors, targets)
+        yield differences("box", fused.box, reference.box)
+        error = relative_error(fused.quality, reference.quality.double())
+        yield Deviation("quality", error, allowed)
 
 
 def task_aligned_loss(random: Sampler) -> Iterator[Deviation]:
