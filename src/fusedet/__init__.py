@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fusedet import _moved
-
 if TYPE_CHECKING:
     from fusedet.api import evaluate, export, train
     from fusedet.deploy import load
@@ -14,8 +12,6 @@ __version__ = "0.5.0"
 __all__ = ["evaluate", "export", "fuse", "load", "train"]
 
 _HOMES = {"fuse": "passes", "load": "deploy", "train": "api", "evaluate": "api", "export": "api"}
-
-_moved.install()
 
 
 def __getattr__(name: str) -> Any:

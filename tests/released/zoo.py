@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 import fusedet
 from fusedet.models.build import build_model
 from fusedet.models.weights.checkpoint import FORMAT_VERSION
-from tests.released.surface import CONFIGS
+from tests.configs import options
 
 CLASSES = ["a", "b", "c"]
 
@@ -61,9 +61,9 @@ def stored_config(entry):
 if __name__ == "__main__":
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        for file in sorted(CONFIGS.glob("model/*.yaml")):
-            config = stored_config(file.stem)
+        for entry in options("model"):
+            config = stored_config(entry)
             expected = behaviour(FORMAT_VERSION, config, Path(scratch))
             row = {"format_version": FORMAT_VERSION, "config": config, "expected": expected}
-            rows.append(f"{json.dumps(file.stem)}: {json.dumps(row)}")
+            rows.append(f"{json.dumps(entry)}: {json.dumps(row)}")
     print("{", ",\n".join(rows), "}", sep="\n")
