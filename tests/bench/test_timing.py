@@ -36,7 +36,9 @@ def test_rounds_alternate_their_order():
 @pytest.mark.slow
 def test_the_operator_benchmark_runs(device, capsys):
     operators.main(["--device", device.type, "--rounds", "2", "--batch", "1"])
-    assert "norm + add + ReLU" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "norm + add + ReLU" in printed
+    assert "1x8732 anchors, 80 classes" in printed
 
 
 def test_without_a_number_of_rounds_the_budget_decides():

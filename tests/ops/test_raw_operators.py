@@ -133,9 +133,14 @@ def loss_arguments(x):
     matched, tables = kernels.multibox_match(*objects, 0.5), randn(2, 2, 12, device=x.device)
     level = (x, [0, 1, 9], *objects, matched, tables, tables[0].clone())
     logits, offsets = (randn(2, 12, size, device=x.device) for size in (3, 4))
+    outputs = torch.cat((offsets, logits), dim=2)
     assigned = (logits, offsets, *objects, matched.clamp(min=0), tables[0].abs(), 2.0)
     return {
         "task_aligned_assign": [(logits, offsets, *objects, 4, 0.5, 6.0)],
+        "batched_nms": [
+            (outputs[..., 4:], outputs[..., :4], anchors, 2, 9, 7, 0.01, 5, 0.5, 100, False),
+            (logits.half(), offsets, None, 0, 9, 7, 0.0, 400, 0.5, 20, True),
+        ],
         "task_aligned_losses": [assigned],
         "task_aligned_grad": [(*assigned, tables[0, 0, :2].clone())],
         "multibox_match": [(*objects, 0.5)],
@@ -172,6 +177,25 @@ def test_another_layout_is_refused(device):
     ops.resolve_backend(device)
     with pytest.raises(RuntimeError, match="x must be dense and channels-last"):
         kernels.batch_norm_stats(randn(2, 3, 4, 4, device=device), None, None, 0.1, 0)
+
+
+@pytest.mark.parametrize(
+    ("index", "spoil", "message"),
+    [
+        (0, lambda logits: logits.mT.contiguous().mT, "logits must be dense in its last dimension"),
+        (0, lambda logits: logits[..., :1], "at least one class"),
+        (0, lambda logits: logits[:, :1].expand(-1, 2**30, -1), "too many"),
+        (1, torch.Tensor.half, "boxes has the wrong dtype"),
+        (3, lambda _: 3, "activation must be"),
+        (7, lambda _: 0, "must be positive"),
+        (9, lambda _: -1, "must be positive"),
+    ],
+)
+def test_nms_refuses_what_its_kernels_cannot_take(device, index, spoil, message):
+    arguments = list(samples_of("batched_nms", device)[0])
+    arguments[index] = spoil(arguments[index])
+    with pytest.raises(RuntimeError, match=message):
+        kernels.batched_nms(*arguments)
 
 
 def test_a_failed_allocation_says_so(device):

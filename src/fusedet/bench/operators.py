@@ -1,10 +1,11 @@
-"""Times each fused operator against eager PyTorch, forward and backward.
+"""Times each fused operator against eager PyTorch: forward and backward, or NMS alone.
 
 Run it on an idle machine: `python -m fusedet.bench.operators [--device cuda]`.
 """
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +19,14 @@ from torchvision.models.resnet import BasicBlock
 from fusedet import nn, ops
 from fusedet.bench.measure.hardware import hardware
 from fusedet.bench.measure.timing import Step, table_cells, time_interleaved
-from fusedet.detection import Predictions, Targets, TaskAlignedLoss
+from fusedet.detection import (
+    AnchorSpec,
+    MultiBoxLoss,
+    Postprocess,
+    Predictions,
+    Targets,
+    TaskAlignedLoss,
+)
 from fusedet.detection.anchors import tile_anchors
 from fusedet.ops.switch import Backend
 
@@ -148,10 +156,34 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[str]:
     return [case.operator, case.setting, *table_cells(seconds, ".3g")]
 
 
+def nms_rows(random: Random, batch: int, rounds: int) -> Iterator[list[str]]:
+    """Time NMS on SSD300's 8732 anchors, with a threshold of 0.01, and yield its table rows."""
+    size, sides = (300, 300), [(side, side) for side in (38, 19, 10, 5, 3, 1)]
+    anchors = tile_anchors(AnchorSpec().shapes(6, size), sides, [None] * 6, size)
+    postprocess, losses = Postprocess(), {"sigmoid": TaskAlignedLoss(), "softmax": MultiBoxLoss()}
+    for classes, (name, loss), trained in itertools.product((80, 3), losses.items(), (False, True)):
+        prior = loss.initial_logits(classes)
+        outputs = random(batch, len(anchors), 4 + len(prior))
+        logits = outputs[..., 4:].add_(prior.to(outputs))
+        if trained:  # Only a few anchors of an image see anything but background.
+            logits[..., -classes:] -= 12 * (random(batch, len(anchors), 1) < 2.5)
+        predictions = Predictions(outputs[..., :4], logits, anchors.to(outputs.device))
+        detect = partial(postprocess.of_predictions, predictions, loss, size)
+        steps: dict[str, Step] = {
+            "reference": ops.backend("reference")(detect),
+            "fused": ops.backend("fused")(detect),
+        }
+        # The reference waits for the device, so neither is captured.
+        seconds = time_interleaved(steps, outputs.device, rounds, capture=False)
+        passing = float((loss.scores(logits) > postprocess.score_threshold).float().mean())
+        setting = f"{batch}x{len(anchors)} anchors, {classes} classes, {name}, {passing:.1%} pass"
+        yield ["NMS", setting, *table_cells(seconds, ".4g")]
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--only", choices=list(CASES), help="time one operator")
+    parser.add_argument("--only", choices=[*CASES, "nms"], help="time one operator")
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--batch", type=int, help="default: 16 on the CPU, 64 on a GPU")
     options = parser.parse_args(arguments)
@@ -167,14 +199,21 @@ def main(arguments: Sequence[str] | None = None) -> None:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, device=device, dtype=dtype)
 
-    columns = ["Operator", "Input", "Channels-last", "NCHW", "Fused", "Speed-up (quartiles)"]
-    title = f"Forward and backward in ms: {hardware(device)}, {dtype}, torch {torch.__version__}"
-    table = Table(*columns, title=title, box=None)
-    for name, cases in CASES.items():
-        if options.only in (None, name):
-            for case in cases(random, options.batch or batch):
-                table.add_row(*measure(case, device, options.rounds))
-    Console(width=120).print(table)
+    def show(what: str, baselines: Sequence[str], rows: Iterable[list[str]]) -> None:
+        columns = ["Operator", "Input", *baselines, "Fused", "Speed-up (quartiles)"]
+        title = f"{what} in ms: {hardware(device)}, {dtype}, torch {torch.__version__}"
+        table = Table(*columns, title=title, box=None)
+        for row in rows:
+            table.add_row(*row)
+        Console(width=120).print(table)
+
+    batch = options.batch or batch
+    if names := [name for name in CASES if options.only in (None, name)]:
+        cases = (case for name in names for case in CASES[name](random, batch))
+        rows = (measure(case, device, options.rounds) for case in cases)
+        show("Forward and backward", ["Channels-last", "NCHW"], rows)
+    if options.only in (None, "nms"):
+        show("Post-processing", ["Reference"], nms_rows(random, batch, options.rounds))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fusedet.detection import Detections, Loss, Postprocess, Predictions, Targets
 from fusedet.detection.anchors import Shapes, tile_anchors
 from fusedet.detection.head_maps import HeadMaps
+from fusedet.detection.postprocess import Padded, unpadded_on_cpu
 from fusedet.detection.structures import Size
 from fusedet.models.backbones.base import BaseBackbone
 from fusedet.models.heads import Head
@@ -47,15 +48,20 @@ class Detector(nn.Module):
 
     def infer(self, images: Tensor, score_threshold: float | None = None) -> list[Detections]:
         """Each image's detections in its own pixels, on the CPU."""
-        postprocess = self.postprocess.with_threshold(score_threshold)
-        found = postprocess(
-            *self.boxes_and_scores(self(images)), (images.shape[2], images.shape[3])
-        )
-        return [Detections(*(column.cpu() for column in own)) for own in found]
+        return self._detections(self(images), (images.shape[2], images.shape[3]), score_threshold)
 
     def decode(self, predictions: Predictions, image_size: Size) -> list[Detections]:
-        """Each image's detections, in the pixels of the network's input."""
-        return self.postprocess(*self.boxes_and_scores(predictions), image_size)
+        """Each image's detections in the pixels of the network's input, on the CPU."""
+        return self._detections(predictions, image_size, None)
+
+    def padded_detections(
+        self, predictions: Predictions, image_size: Size, score_threshold: float | None = None
+    ) -> Padded:
+        """The batch's detections on its device, which the fused backend never waits for."""
+        postprocess = self.postprocess.with_threshold(score_threshold)
+        if getattr(self.boxes_and_scores, "__func__", None) is _PLAIN_BOXES_AND_SCORES:
+            return postprocess.of_predictions(predictions, self.loss, image_size)
+        return postprocess.of_boxes(*self.boxes_and_scores(predictions), image_size)
 
     def boxes_and_scores(self, predictions: Predictions) -> tuple[Tensor, Tensor]:
         """Every anchor's corner box [N, A, 4] and its score for each class [N, A, C]."""
@@ -70,6 +76,16 @@ class Detector(nn.Module):
         values = self.head.values_per_anchor or maps[0].shape[1] // counts[0]
         return HeadMaps(maps, counts, values, self._anchors_for(images, maps))
 
+    def _detections(
+        self, predictions: Predictions, image_size: Size, score_threshold: float | None
+    ) -> list[Detections]:
+        if type(self.postprocess).__call__ is Postprocess.__call__:
+            padded = self.padded_detections(predictions, image_size, score_threshold)
+            return unpadded_on_cpu(*padded)
+        postprocess = self.postprocess.with_threshold(score_threshold)
+        found = postprocess(*self.boxes_and_scores(predictions), image_size)
+        return [Detections(*(column.cpu() for column in own)) for own in found]
+
     def _anchors_for(self, images: Tensor, maps: Sequence[Tensor]) -> Tensor:
         size = (images.shape[2], images.shape[3])
         if (size, images.device) not in self._anchors:
@@ -80,3 +96,7 @@ class Detector(nn.Module):
                 anchors = tile_anchors(self.anchor_shapes, map_sizes, strides, size)
                 self._anchors[size, images.device] = anchors.to(images.device)
         return self._anchors[size, images.device]
+
+
+# The kernels do this method's work. Any that replaces it has to run itself.
+_PLAIN_BOXES_AND_SCORES = Detector.boxes_and_scores

@@ -5,6 +5,7 @@ these operators has a gradient of its own.
 """
 
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
@@ -292,6 +293,26 @@ def task_aligned_losses(logits: Tensor, *_: Any) -> Tensor:
 @_operator(f"({_ASSIGNED}, Tensor dsums) -> (Tensor, Tensor)")
 def task_aligned_grad(logits: Tensor, offsets: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape), offsets.new_empty(offsets.shape)
+
+
+class Activation(IntEnum):
+    """What turns `batched_nms`'s logits into scores. Under SOFTMAX, logit 0 is the background's."""
+
+    NONE, SIGMOID, SOFTMAX = 0, 1, 2
+
+
+@_operator(
+    "(Tensor logits, Tensor boxes, Tensor? anchors, int activation, SymInt height, SymInt width,"
+    " float score_threshold, int candidates_per_class, float nms_iou, int max_detections,"
+    " bool across_classes) -> (Tensor, Tensor, Tensor)"
+)
+def batched_nms(logits: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    batch, anchors, columns = logits.shape
+    activation, per_class, most = others[2], others[6], others[8]
+    classes = columns - (activation == Activation.SOFTMAX)
+    rows = (batch, torch.sym_min(most, classes * torch.sym_min(per_class, anchors)))
+    scores = logits.new_empty(rows, dtype=torch.float32)
+    return scores.new_empty(*rows, 4), scores, scores.new_empty(rows, dtype=torch.int64)
 
 
 @_operator(

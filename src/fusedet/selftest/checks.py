@@ -24,6 +24,7 @@ CHECKS: dict[str, Callable[[Sampler], Iterator[Deviation]]] = {
     "multibox_loss": detection.multibox_loss,
     "task_aligned_assign": detection.task_aligned_assign,
     "task_aligned_loss": detection.task_aligned_loss,
+    "batched_nms": detection.batched_nms,
 }
 # The others have kernels for every floating type.
 _DTYPES = dict.fromkeys(("render", "multibox_match", "multibox_mine"), (torch.float32,)) | {

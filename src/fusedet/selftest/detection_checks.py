@@ -1,18 +1,30 @@
-"""The checks of the augmentation, and of each loss with its assignment."""
+"""The checks of the augmentation, of each loss with its assignment, and of NMS."""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedet import ops
 from fusedet.data.loading.render import Sources, render
-from fusedet.detection import AnchorSpec, Predictions, Targets, TaskAlignedLoss, boxes
+from fusedet.detection import (
+    AnchorSpec,
+    ClassAgnosticNMS,
+    MultiBoxLoss,
+    Postprocess,
+    Predictions,
+    Targets,
+    TaskAlignedLoss,
+    boxes,
+)
 from fusedet.detection.anchor_losses import UNMATCHED, fused_losses, reference_losses
 from fusedet.detection.anchors import tile_anchors
 from fusedet.detection.head_maps import HeadMaps
 from fusedet.detection.multibox import hardest_negatives, match
+from fusedet.detection.postprocess import Padded
 from fusedet.detection.quality_losses import Assignment, summed_losses
 from fusedet.ops.switch import use_kernels
 from fusedet.selftest.parity import (
@@ -30,6 +42,12 @@ _BATCH, _OBJECTS, _CLASSES = 3, 7, 11
 _PIXEL_TOLERANCE = 0.1 / 255 / 0.225
 # A quality is the exponential of a difference of logarithms up to about 64, with their roundings.
 _QUALITY_ROUNDINGS = 256
+# More candidates than a GPU suppresses in one round, on an image so small that few survive.
+_NMS_IMAGE, _NMS_ANCHORS, _NMS_CLASSES, _NMS_ROWS = (16, 20), 300, 5, 8
+# A union of up to 512 whole pixels has no IoU within 2e-4 of this.
+_NMS_IOU = 1 / 4 + 1 / 4096
+# A score or an edge takes an exponential and a few float32 operations, on either backend.
+_NMS_TOLERANCE = 16 * torch.finfo(torch.float32).eps
 
 
 def rendering(random: Sampler) -> Iterator[Deviation]:
@@ -104,6 +122,56 @@ def task_aligned_loss(random: Sampler) -> Iterator[Deviation]:
     for power in (2.0, 2.5):
         inputs = {"offsets": offsets, "logits": logits}
         yield from random.compare(partial(operator, power=power), inputs)
+
+
+def batched_nms(random: Sampler) -> Iterator[Deviation]:
+    """Check NMS on scores that tie exactly or lie far apart, so that rounding decides nothing."""
+    offsets, anchors = _whole_pixel_boxes(random)
+    corners = boxes.decode(offsets, anchors)
+    # Each anchor has one of a few rows of logits. The classes' logits all differ, and the rows'
+    # sums differ so little that softmax keeps their order.
+    steps = random.integers(2**30, _NMS_ROWS, _NMS_CLASSES).argsort() * _NMS_ROWS
+    rows = (steps + torch.arange(_NMS_ROWS, device=random.device)[:, None]) / 16 - 2
+    rows = F.pad(rows, (1, 0), value=2).to(random.dtype)
+    chosen = random.integers(_NMS_ROWS, *offsets.shape[:2])
+    outputs = torch.cat((offsets, rows[chosen]), dim=2)
+    shared: dict[str, Any] = {"candidates_per_class": _NMS_ANCHORS // 2, "nms_iou": _NMS_IOU}
+    for loss, first, most in ((MultiBoxLoss(), 0, 10), (TaskAlignedLoss(), 1, 50)):
+        scores = loss.scores(rows[:, first:])
+        threshold = float(scores.flatten().sort().values[9:11].mean())
+        postprocess = Postprocess(score_threshold=threshold, max_detections=most, **shared)
+        predictions = Predictions(outputs[..., :4], outputs[..., 4 + first :], anchors)
+        with ops.backend("fused"):
+            found = postprocess.of_predictions(predictions, loss, _NMS_IMAGE)
+        yield from _compare_detections(found, postprocess, corners, scores[chosen])
+    # Scores that are given can tie between classes too.
+    postprocess, scores = ClassAgnosticNMS(**shared), steps[chosen] / 32
+    with ops.backend("fused"):
+        found = postprocess.of_boxes(corners, scores, _NMS_IMAGE)
+    yield from _compare_detections(found, postprocess, corners, scores)
+
+
+def _compare_detections(
+    found: Padded, postprocess: Postprocess, corners: Tensor, scores: Tensor
+) -> Iterator[Deviation]:
+    with ops.backend("reference"):  # On the CPU, where it does not wait for each image.
+        expected = postprocess.of_boxes(corners.cpu(), scores.cpu(), _NMS_IMAGE)
+    for name, fused, reference in zip(("box", "score"), found, expected, strict=False):
+        yield Deviation(name, relative_error(fused.cpu(), reference.double()), _NMS_TOLERANCE)
+    yield differences("label", found[2].cpu(), expected[2])
+
+
+def _whole_pixel_boxes(random: Sampler) -> tuple[Tensor, Tensor]:
+    """Offsets for two images, and anchors that they take to whole pixels, some over the edge."""
+    offsets = random(_NMS_ANCHORS, 4)
+    sides = 8 + random.integers(9, _NMS_ANCHORS, 2)
+    centres = random.integers(16, _NMS_ANCHORS, 2) - 4 + sides / 2
+    sizes = sides / (boxes.SIZE_VARIANCE * offsets[:, 2:].double()).exp()
+    centres = centres - boxes.CENTRE_VARIANCE * offsets[:, :2].double() * sizes
+    offsets = offsets.repeat(2, 1, 1)
+    # Each image loses some boxes of its own, far to its right.
+    offsets[..., 0].masked_fill_(random.integers(8, 2, _NMS_ANCHORS) == 0, 1000)
+    return offsets, torch.cat((centres, sizes), dim=1).float()
 
 
 def _anchors(random: Sampler) -> Tensor:

@@ -148,6 +148,15 @@ class Call {
     return memory(name, tensor, sizes, type);
   }
 
+  // The memory of a tensor that is dense in its last dimension, with any other strides.
+  void* rows(const char* name, const Tensor& tensor, const Sizes& sizes, ScalarType type) const {
+    void* data = memory(name, tensor, sizes, type);
+    STD_TORCH_CHECK(
+        tensor.numel() == 0 || sizes.back() == 1 || tensor.stride(tensor.dim() - 1) == 1,
+        "fusedet: ", name, " must be dense in its last dimension");
+    return data;
+  }
+
   Tensor allocate(const Sizes& sizes, ScalarType type) const {
     return allocated(sizes, [&] { return torch::stable::new_empty(input_, sizes, type); });
   }

@@ -14,10 +14,10 @@ __device__ __forceinline__ V across_lanes(V value, const Combine& combine) {
   return value;
 }
 
-// Over a block of kBlockThreads in x.
-template <typename V>
+// Over a block of kThreads in x.
+template <int kThreads = kBlockThreads, typename V>
 __device__ __forceinline__ V block_max(V value) {
-  __shared__ V of_warps[kBlockThreads / kWarpSize];
+  __shared__ V of_warps[kThreads / kWarpSize];
   const auto higher = [](V a, V b) { return b > a ? b : a; };
   value = across_lanes<kWarpSize>(value, higher);
   if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = value;

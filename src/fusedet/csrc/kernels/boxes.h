@@ -1,4 +1,4 @@
-// What the detection losses share: boxes, their overlap, and keys that rank anchors.
+// What the detection kernels share: boxes, their overlap, and keys that rank anchors.
 #pragma once
 
 #include <cstring>
@@ -60,9 +60,14 @@ FUSEDET_INLINE M area(const Corners<M>& box) {
 }
 
 template <typename M>
+FUSEDET_INLINE M intersection(const Corners<M>& a, const Corners<M>& b) {
+  return rounded_product(larger(smaller(a.x1, b.x1) - larger(a.x0, b.x0), M(0)),
+                         larger(smaller(a.y1, b.y1) - larger(a.y0, b.y0), M(0)));
+}
+
+template <typename M>
 FUSEDET_INLINE M iou(const Corners<M>& a, const Corners<M>& b) {
-  const M shared = rounded_product(larger(smaller(a.x1, b.x1) - larger(a.x0, b.x0), M(0)),
-                                   larger(smaller(a.y1, b.y1) - larger(a.y0, b.y0), M(0)));
+  const M shared = intersection(a, b);
   return shared / larger(area(a) + area(b) - shared, M(kTiny));
 }
 

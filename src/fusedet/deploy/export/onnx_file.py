@@ -12,6 +12,7 @@ from onnxscript import opset18 as op
 from torch import Tensor
 
 from fusedet.deploy.export.module import ExportModule
+from fusedet.detection.postprocess import stable_topk
 
 OPSET = 18
 
@@ -42,8 +43,10 @@ def _survivors_in_onnx(boxes: Any, scores: Any, nms_iou: float) -> Any:
 
 
 def serialise(module: ExportModule, metadata: Mapping[str, Any]) -> bytes:
+    with stable_topk():  # which keeps float64 out of the file
+        traced = module.traced()
     program = torch.onnx.export(
-        module.traced(),
+        traced,
         input_names=["images"],
         output_names=module.outputs,
         dynamic_shapes=({0: "batch"},),

@@ -38,6 +38,7 @@ OPERATORS = (
     "multibox_loss",
     "task_aligned_assign",
     "task_aligned_loss",
+    "batched_nms",
     "depthwise_conv2d",
     "spp",
 )
