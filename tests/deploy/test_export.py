@@ -3,7 +3,7 @@ import torch
 
 import fusedet
 from fusedet import ops
-from fusedet.deploy.export import export, pt2_file, self_check
+from fusedet.deploy.export import export, format_module, pt2_file, self_check
 from fusedet.deploy.export.module import ExportModule
 from fusedet.detection import Postprocess
 from fusedet.errors import UserError
@@ -54,6 +54,19 @@ def test_the_modules_nms_is_the_checkpoints(detector, settings):
         assert (padded[2][count:] == -1).all()
         assert not padded[1][count:].any()
     assert checked(detector, module).detections > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format_", ["onnx", "pt2"])
+def test_a_file_keeps_the_order_of_equal_scores(detector, format_):
+    for parameter in detector.model.head.parameters():
+        parameter.data.zero_()
+    detector.model.postprocess = Postprocess(candidates_per_class=20, max_detections=30)
+    file, images = format_module(format_), torch.rand(2, 3, 64, 64)
+    content = file.serialise(ExportModule(detector, file.survivors), {})
+    expected = detector.model.padded_detections(detector.model(images), (64, 64))
+    assert len(expected[1][expected[2] >= 0].unique()) == 1
+    torch.testing.assert_close(list(file.runner(content)(images)), list(expected))
 
 
 def without_the_best(outputs):

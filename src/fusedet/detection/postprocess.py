@@ -119,15 +119,14 @@ class Postprocess(Settings):
         boxes, per_class = _rows(boxes, anchors.flatten(1)), scores.shape[2]
         scores = scores.where(scores > self.score_threshold, 0)
         scores = self.suppress(boxes.unflatten(1, (-1, per_class)), scores, nms).flatten(1)
-        scores, places = _best(scores, self.max_detections)
+        scores, places = (table[..., 0] for table in _best(scores[..., None], self.max_detections))
         real = scores > self.score_threshold
         labels = places.div(per_class, rounding_mode="trunc").where(real, PADDING_LABEL)
         return _rows(boxes, places).where(real[..., None], 0), scores.where(real, 0), labels
 
     def candidates(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Each class's best scores [N, K, C], best first, and their anchors."""
-        best, anchors = _best(scores.mT, self.candidates_per_class)
-        return best.mT, anchors.mT
+        return _best(scores, self.candidates_per_class)
 
     def suppress(self, boxes: Tensor, scores: Tensor, nms: NMS) -> Tensor:
         """The new scores [N, C, K] of each class's candidates [N, C, K, 4]. 0 drops one."""
@@ -180,14 +179,21 @@ _ACTIVATIONS: dict[object, Activation] = {
 
 
 def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`topk` along the last dimension, with the first of equal scores first."""
-    keys, size = scores, scores.shape[-1]
-    if not _topk_is_stable.get():
-        # The places go into bits that float32 lacks. A stable sort would cost several times more.
-        places = torch.arange(size, dtype=_widest_float(scores), device=scores.device)
-        keys = scores * (1 - places * 2**-51)
-    chosen = keys.topk(min(count, size)).indices
-    return scores.gather(-1, chosen), chosen
+    """`topk` along dimension 1 of scores [N, A, C], with the first of equal scores first."""
+    size = scores.shape[1]
+    count = min(count, size)
+    if _topk_is_stable.get():
+        best, places = scores.topk(count, dim=1)
+        return best, places
+    # The places go into bits that float32 lacks. A stable sort would cost several times more.
+    wide = _widest_float(scores)
+    factors = 1 - torch.arange(size, dtype=wide, device=scores.device) * 2**-51
+    keys = (  # A few classes at a time, so that the wider copy stays small.
+        part.to(wide, copy=True, memory_format=torch.contiguous_format).mul_(factors)
+        for part in scores.mT.split(16, dim=1)
+    )
+    places = torch.cat([part.topk(count).indices for part in keys], dim=1).mT
+    return scores.gather(1, places), places
 
 
 def _widest_float(like: Tensor) -> torch.dtype:

@@ -2,13 +2,14 @@
 
 #include "cuda/pack.cuh"
 #include "cuda/reduce.cuh"
+#include "cuda/select.cuh"
 
 namespace fusedet::multibox {
 namespace {
 
 // The neighbouring threads that share an anchor's logits.
 constexpr int kTeam = 8;
-constexpr int kMiningThreads = 1024, kDigitBits = 8, kBins = 1 << kDigitBits;
+constexpr int kMiningThreads = 1024;
 
 // A block for each object.
 __global__ void best_anchors_kernel(const MatchParams p) {
@@ -41,11 +42,9 @@ __global__ void match_kernel(const MatchParams p) {
   });
 }
 
-// A block for each image finds the lowest key that is wanted, digit by digit from the top. Its
-// atomics only count, so their order cannot matter.
+// A block for each image. Its atomics only count, so their order cannot matter.
 __global__ __launch_bounds__(kMiningThreads) void mine_kernel(const MineParams p) {
-  __shared__ int bins[kBins], positives, missing;
-  __shared__ Key lowest;
+  __shared__ int positives;
   const auto for_each_key = [&](const auto& body) {
     for (int a = threadIdx.x; a < p.anchor_count; a += blockDim.x)
       body(a, mining_key(p, blockIdx.x, a));
@@ -57,27 +56,14 @@ __global__ __launch_bounds__(kMiningThreads) void mine_kernel(const MineParams p
   });
   __syncthreads();
   const int wanted = wanted_negatives(p, positives);
-  Key prefix = 0, known_bits = 0;
-  for (int shift = 64 - kDigitBits, left = wanted; left > 0 && shift >= 0; shift -= kDigitBits) {
-    if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
-    __syncthreads();
+  const auto for_each_negative = [&](const auto& body) {
     for_each_key([&](int, Key key) {
-      if ((key & known_bits) == prefix) atomicAdd(&bins[key >> shift & (kBins - 1)], 1);
+      if (key != 0) body(key);
     });
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      int digit = kBins - 1;
-      for (; bins[digit] < left; --digit) left -= bins[digit];
-      lowest = prefix | Key(digit) << shift;
-      missing = bins[digit] == left ? 0 : left;  // A bin that is wanted whole ends the search.
-    }
-    __syncthreads();
-    prefix = lowest;
-    left = missing;
-    known_bits |= Key(kBins - 1) << shift;
-  }
+  };
+  const Key lowest = wanted > 0 ? select_highest(wanted, for_each_negative).lowest : 0;
   for_each_key([&](int a, Key key) {
-    p.mined[int64_t(blockIdx.x) * p.anchor_count + a] = wanted > 0 && key >= prefix;
+    p.mined[int64_t(blockIdx.x) * p.anchor_count + a] = wanted > 0 && key != 0 && key >= lowest;
   });
 }
 
