@@ -11,7 +11,7 @@ PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
 def documented_names():
     for page in PAGES:
         text = page.read_text()
-        yield from re.findall(r"(?<![\w/])fusedet(?:\.[A-Za-z_]\w*)+", text)
+        yield from re.findall(r"(?<![\w/\"])fusedet(?:\.[A-Za-z_]\w*)+", text)
         for module, names in re.findall(r"from (fusedet[\w.]*) import ([\w, ]+)", text):
             yield from (f"{module}.{name.strip()}" for name in names.split(","))
         for module, cell in re.findall(r"^\| `(fusedet\.\w+)` \|(.*)", text, re.MULTILINE):

@@ -7,12 +7,13 @@ import sys
 import pytest
 import torch
 
+import fusedet
 from fusedet import gpus, ops
 from fusedet.cache import cache_root
 from fusedet.ops import switch
 from fusedet.ops._extension import builder, verdicts
 from tests.cli.conftest import metrics_of
-from tests.configs import FEW_SHAPES, TINY
+from tests.configs import FEW_SHAPES, TINY, as_overrides
 from tests.programs import run
 from tests.selftest.faulty_device import faulty_recipe
 
@@ -63,12 +64,35 @@ def test_auto_trains_without_them_and_fused_stops(tmp_path, cache):
     assert "Checking" not in fused.stdout
     assert not (tmp_path / "fused").exists()
 
+    other = ("model/loss=task_aligned", "ops=fused", f"run_dir={tmp_path / 'other'}")
+    unaffected = on_faulty_device("train", *TINY, *FEW_SHAPES, *other)
+    assert unaffected.returncode == 0, unaffected.stderr
+    metrics = metrics_of(tmp_path / "other")
+    assert (metrics["ops"], metrics["fallbacks"]) == ("fused", {})
+
 
 @pytest.mark.slow
 def test_doctor_finds_the_same_and_survives(cache):
     result = on_faulty_device("doctor")
     assert result.returncode == 1
     assert all(f"{operator} {fault}." in result.stdout for operator, fault in FAULTS.items())
+
+
+@pytest.mark.parametrize("operator", ["render", "multibox_loss", "batched_nms", "spp"])
+def test_fused_stops_before_it_writes_and_only_for_an_operator_of_the_model(
+    operator, tmp_path, monkeypatch
+):
+    with ops.backend("fused"):
+        ops.resolve_backend(CPU)
+    monkeypatch.setattr(switch, "_faulty", {"cpu": {operator: "crashed"}})
+    settings = (*TINY, *FEW_SHAPES, "ops=fused", "trainer.max_steps=1", f"run_dir={tmp_path}/run")
+    if operator == "spp":
+        metrics = fusedet.train(overrides=as_overrides(*settings)).metrics
+        assert (metrics["ops"], metrics["fallbacks"]) == ("fused", {})
+    else:
+        with pytest.raises(ops.KernelsUnavailableError, match=f"This model needs {operator}"):
+            fusedet.train(overrides=as_overrides(*settings))
+        assert not (tmp_path / "run").exists()
 
 
 def test_what_the_time_did_not_allow_for_falls_back_and_is_checked_next(library, monkeypatch):

@@ -37,7 +37,7 @@ from fusedet.runs.ranking import rank_again
 from fusedet.runs.resuming import ResumePoint, resuming, write_config
 from fusedet.settings import with_overrides
 from fusedet.training import batch_size, loop, recipe
-from fusedet.training.assembly import make_task, new_model
+from fusedet.training.assembly import check_operators, make_task, new_model
 from fusedet.training.callbacks.checkpoints import Checkpoints
 from fusedet.training.callbacks.dashboard import Dashboard, hyperparameters_of
 from fusedet.training.callbacks.results import ResultsTable
@@ -103,6 +103,7 @@ def train(
         task = make_task(config, data, model)
         loaders = Loaders(config.data, data.splits["train"], data.splits["val"], config.seed)
         loop.check_limits(trainer, loaders)
+        check_operators(task, loaders.train_samples, trainer.strategy.root_device)
         if config.logger:  # for its errors
             make_logger(config.logger, Path())
 

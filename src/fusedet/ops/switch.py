@@ -31,8 +31,8 @@ def set_backend(name: Backend) -> None:
 
     Args:
         name: "reference" runs plain PyTorch. "fused" raises where the kernels are unavailable, or
-            one has failed its check on a GPU. "auto", the default, then warns once and uses the
-            reference for what is affected.
+            when an operator is called that has failed its check on a GPU. "auto", the default,
+            then warns once and uses the reference for what is affected.
     """
     global _chosen
     if name not in get_args(Backend):
@@ -72,10 +72,13 @@ def fallbacks(device: torch.device | str) -> dict[str, str]:
     Args:
         device: The device to ask about. Its kernels are built and checked at first use.
     """
-    device = torch.device(device)
+    failed = failed_operators(torch.device(device))
+    return failed if _chosen == "auto" else {}
+
+
+def failed_operators(device: torch.device) -> dict[str, str]:
+    """The operators that failed their check on `device`, each with its failure."""
     use_kernels(device)
-    if _chosen == "reference":
-        return {}
     return dict(_faulty.get(str(_numbered(device.type, device.index)), {}))
 
 
@@ -121,9 +124,12 @@ def _kernels_ready(kind: str, index: int | None, operator: str | None, required:
     if not faulty:
         return True
     failed = f"Some fused operators failed their check on {name}: {_described(faulty)}"
-    if required:
-        raise KernelsUnavailableError(f"{failed} ops=auto runs those alone as plain PyTorch.")
-    _warn_once(name, f"{failed} Until they pass, those run as plain PyTorch.")
+    if not required:
+        _warn_once(name, f"{failed} Until they pass, those run as plain PyTorch.")
+    elif operator in faulty:
+        raise KernelsUnavailableError(
+            f"{failed} This model needs {operator}. ops=auto runs those alone as plain PyTorch."
+        )
     return operator not in faulty
 
 

@@ -1,16 +1,20 @@
 """From a config and its data to a task with its model."""
 
+import copy
 import logging
 from typing import Any
 
 import torch
 
 from fusedet.data import DetectionData
+from fusedet.data.loading.batches import Samples, collate
+from fusedet.data.loading.transfer import to_device
 from fusedet.deploy.tiling import check_tiling
 from fusedet.detection.anchor_fitting import fit_shapes
 from fusedet.errors import UserError
 from fusedet.models import Classifier, Detector, load_pretrained
 from fusedet.models.build import ModelSettings, build_model, parameter_count, takes_size, task_of
+from fusedet.ops.switch import failed_operators, may_fall_back
 from fusedet.reports.anchors import report_poor_fits, sample_boxes
 from fusedet.settings import with_overrides
 from fusedet.training.config import TrainConfig
@@ -101,6 +105,19 @@ def make_task(config: TrainConfig, data: DetectionData, model: torch.nn.Module) 
         teacher = load_teacher(config.teacher, data.classes, sizes)
     settings = (config.data, config.optim, config.seed, config.cuda_graph, teacher)
     return TASKS[task_of(config.model)](model, data.classes, data, "val", *settings)
+
+
+def check_operators(task: Task, samples: Samples, device: torch.device) -> None:
+    """Under ops=fused, stops now if a step or a validation would meet a failed operator."""
+    if may_fall_back() or not failed_operators(device):
+        return
+    model = copy.deepcopy(task.model).to(device)
+    batch = to_device(collate([samples[0, 0]] * 2), device)
+    if task.teacher is not None:
+        task.teacher.to(device)
+    task.losses_of(model, batch)
+    with torch.no_grad():
+        task.evaluator.infer(model.eval(), task.images_of(batch))
 
 
 def training_task(
