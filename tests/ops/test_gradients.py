@@ -11,9 +11,10 @@ import fusedet
 from fusedet import ops
 from fusedet.detection import MultiBoxLoss, TaskAlignedLoss
 from fusedet.detection.head_maps import HeadMaps
-from fusedet.training.capture import CapturedObjective
+from fusedet.training.capture import CapturedStep
 from tests.detection.test_multibox_kernels import ANCHORS, PER_CELL, SIDES, random_targets
 from tests.ops.support import randn
+from tests.training.batches import images_of, random_batch
 
 REFUSAL = r'create_graph=True .* fusedet\.ops\.backend\("reference"\)'
 
@@ -57,11 +58,11 @@ def test_create_graph_is_refused_with_the_way_that_works(name):
 
 def test_a_captured_step_refuses_it_too(fake_cuda):
     model = nn.Conv2d(3, 1, 1)
-    objective = CapturedObjective(
-        model, lambda images, _: {"only": model(images).square().mean()}, fake_cuda.recorder()
+    step = CapturedStep(
+        model, lambda batch: {"only": model(images_of(batch)).square().mean()}, fake_cuda.recorder()
     )
-    total = objective(randn(2, 3, 4, 4), random_targets(2, 3), None)["total"]
-    assert objective.is_captured
+    total = step(random_batch(2, 3, (4, 4)))["total"]
+    assert step.is_captured
     with pytest.raises(RuntimeError, match=REFUSAL):
         torch.autograd.grad(total, model.weight, create_graph=True)
 

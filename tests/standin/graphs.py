@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from fusedet.training.capture.recorder import Recorder
 
-_NEEDS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+NEEDS_THE_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED, ILLEGAL_ADDRESS = 900, 901, 700
 
 
@@ -35,6 +35,7 @@ class FakeCuda(TorchDispatchMode):
         super().__init__()
         self.main = self.current = _Stream()
         self.graphs, self.capturing, self.sync_mode = [], None, 0
+        self.replaying = False
         self.events = []
         """("replay", the graph's number), among whatever a test adds."""
         self.loses = lambda func: False
@@ -140,7 +141,8 @@ class _Graph:
     def replay(self):
         assert self.stream in self.cuda.current.awaited, "it may overtake the warm-up"
         self.cuda.events.append(("replay", self.cuda.graphs.index(self)))
-        with torch.autocast("cpu", enabled=False):
+        replaying = mock.patch.object(self.cuda, "replaying", True)
+        with replaying, torch.autocast("cpu", enabled=False):
             for func, args, kwargs, result in self.calls:
                 if self.cuda.loses(func):
                     continue
@@ -158,4 +160,4 @@ def _needs_the_host(func, args):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     # A tensor made from a Python list is copied from the host.
     from_list = func is torch.ops.aten.lift_fresh.default and args[0].dim() > 0
-    return from_list or bool(_NEEDS_THE_HOST & set(func.tags))
+    return from_list or bool(NEEDS_THE_HOST & set(func.tags))

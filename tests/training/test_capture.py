@@ -4,13 +4,15 @@ from functools import partial
 import pytest
 import torch
 
-from fusedet.detection import Targets
 from fusedet.models import Classifier
+from fusedet.training import optim
 from fusedet.training.assembly import TASKS
-from fusedet.training.capture import CapturedObjective, Recorder, step_graph
-from tests.configs import slow_unless_basic
-from tests.detection.test_multibox_kernels import random_targets
+from fusedet.training.capture import CapturedStep, Recorder, step_graph
+from fusedet.training.config import OptimConfig
+from fusedet.training.update import WeightAverage, WeightUpdate, frozen_copy
+from tests.configs import compose, slow_unless_basic
 from tests.models.test_zoo import ENTRIES, SIZE, model_of
+from tests.training.batches import images_of, random_batch
 
 # The images and boxes of each batch: two sizes of padding, a short batch, and all of them again.
 BATCHES = [(3, 2), (3, 7), (3, 9), (2, 1), (3, 5), (3, 16), (2, 8)]
@@ -22,28 +24,27 @@ def recorder(device, request):
     return Recorder(device) if on_gpu else request.getfixturevalue("fake_cuda").recorder()
 
 
-def objective_of(model, recorder, in_parts=False):
+def losses_of(model, batch):
     task = TASKS["classify" if isinstance(model, Classifier) else "detect"]
-    return CapturedObjective(
-        model, partial(task.compute_losses, model), recorder, in_parts=in_parts
-    )
+    images = images_of(batch).to(next(model.parameters()).dtype)
+    return task.compute_losses(model, images, batch.targets)
+
+
+def batches(device):
+    for index, (images, boxes) in enumerate(BATCHES):
+        torch.manual_seed(index)
+        yield random_batch(images, boxes, SIZE, device)
 
 
 def trained(model, recorder, device, dtype=None, scaler=None, in_parts=False):
     """Everything that steps over two batches each leave behind."""
     model = copy.deepcopy(model).to(device)
-    objective = objective_of(model, recorder, in_parts)
+    step = CapturedStep(model, partial(losses_of, model), recorder, in_parts=in_parts)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    scaler = scaler or torch.amp.GradScaler(enabled=False)
-    generator, history = torch.Generator().manual_seed(1), []
-    for index, (images, boxes) in enumerate(BATCHES):
-        torch.manual_seed(index)
-        targets = random_targets(images, boxes, device=device)
-        batch = torch.randn(images, 3, *SIZE, generator=generator).to(
-            device, next(model.parameters()).dtype
-        )
+    scaler, history = scaler or torch.amp.GradScaler(enabled=False), []
+    for index, batch in enumerate(batches(device)):
         with torch.autocast(device.type, dtype, enabled=dtype is not None):
-            losses = objective(batch, targets, scaler)
+            losses = step(batch, scaler)
         # A graph divides after backward, which in 16 bits would round differently.
         scaler.scale(losses["total"] / (1 if dtype else 2)).backward()
         history.append({name: loss.detach() for name, loss in losses.items()})
@@ -51,9 +52,52 @@ def trained(model, recorder, device, dtype=None, scaler=None, in_parts=False):
             scaler.step(optimizer)
             scaler.update()
             optimizer.zero_grad()
-    assert objective.is_captured == (recorder is not None)
+    assert step.is_captured == (recorder is not None)
     grads = {name: parameter.grad for name, parameter in model.named_parameters()}
     return history, model.state_dict(), grads
+
+
+def trained_whole(model, recorder, device, *overrides):
+    """The same for steps that make their own update, at rates and a decay that change."""
+    model = copy.deepcopy(model).to(device)
+    averaged = frozen_copy(model)
+    optimizer = optim.make_optimizer(model, OptimConfig(**compose(*overrides)["optim"]), fused=True)
+    average = WeightAverage(averaged, model, 0.9)
+    clip = partial(torch.nn.utils.clip_grad_norm_, list(model.parameters()), 0.5)
+    update = WeightUpdate(optimizer, clip, average)
+    step, history = CapturedStep(model, partial(losses_of, model), recorder, update), []
+    for index, batch in enumerate(batches(device)):
+        # Numbers that float32 holds, in which a graph has them.
+        optim.set_rate(optimizer, (1 + index) / 4096)
+        average.rate = (1 + index) / 16
+        optimizer.param_groups[0]["weight_decay"] = 0.25 if index < 4 else 0.5
+        history.append(step(batch))
+    assert step.is_captured == (recorder is not None)
+    assert all(parameter.grad is None for parameter in model.parameters())
+    return history, model.state_dict(), averaged.state_dict(), optimizer.state_dict()
+
+
+@pytest.mark.parametrize("choice", ["optim=sgd", "optim.muon=false", "optim.muon=true"])
+def test_whole_steps_equal_eager_ones(device, recorder, choice):
+    model = model_of("model=ssd_resnet_plus", factor=8).double()
+    settings = (choice, "optim.backbone_lr_factor=0.5")
+    captured, eager = (trained_whole(model, each, device, *settings) for each in (recorder, None))
+    torch.testing.assert_close(captured, eager)
+
+
+def test_the_source_images_may_differ_in_number_and_size(device, recorder, path, request):
+    model = torch.nn.Conv2d(3, 2, 3).to(device)
+
+    def losses(batch):
+        return {"own": model(images_of(batch)).square().mean()}
+
+    captured, eager = (CapturedStep(model, losses, each) for each in (recorder, None))
+    sizes = [(0, (40, 48)), (3, (40, 48)), (1, (30, 20)), (0, (70, 30)), (2, (80, 48))]
+    for further_tiles, source in sizes:
+        batch = random_batch(3, 2, (8, 8), device, further_tiles, source)
+        torch.testing.assert_close(captured(batch), eager(batch))
+    if device.type == "cpu":
+        assert len(request.getfixturevalue("fake_cuda").graphs) == 3
 
 
 @pytest.mark.parametrize("entry", slow_unless_basic(ENTRIES))
@@ -64,7 +108,7 @@ def test_captured_steps_equal_eager_ones(entry, device, recorder, path):
 
 def test_each_size_is_recorded_once(fake_cuda):
     trained(model_of(factor=8), fake_cuda.recorder(), torch.device("cpu"))
-    assert (len(fake_cuda.graphs), len(fake_cuda.events)) == (3, len(BATCHES))
+    assert (len(fake_cuda.graphs), len(fake_cuda.events)) == (3, 3 + len(BATCHES))  # 3 are trials
     assert len({graph.pool for graph in fake_cuda.graphs}) == 1
 
 
@@ -84,12 +128,12 @@ def test_a_parts_gradients_reach_ddps_hooks_before_the_next_part_runs(fake_cuda,
         layer.weight.register_post_accumulate_grad_hook(
             lambda _, i=index: fake_cuda.events.append(i)
         )
-    objective = CapturedObjective(
-        model, lambda x, _: {"own": model(x).sum()}, fake_cuda.recorder(), in_parts=True
+    step = CapturedStep(
+        model, lambda b: {"own": model(images_of(b)).sum()}, fake_cuda.recorder(), in_parts=True
     )
-    for _ in range(2):  # The first replay runs whole, to be checked.
+    for _ in range(2):  # The first call also has a trial replay.
         fake_cuda.events.clear()
-        objective(torch.randn(2, 3, 4, 4), random_targets(2, 1))["total"].backward()
+        step(random_batch(2, 1, (4, 4)))["total"].backward()
     assert fake_cuda.events == [("replay", 0), 4, 3, ("replay", 1), 2, 1, ("replay", 2), 0]
 
 
@@ -122,15 +166,12 @@ def test_frozen_and_unused_parameters_get_no_gradient(device, recorder):
 def test_a_step_that_needs_the_host_says_so_and_runs_eagerly(device, recorder, caplog):
     model = torch.nn.BatchNorm2d(3).to(device)
 
-    def waits(images, targets):
-        return {"loss": model(images).square().mean() * targets.labels.max().item()}
+    def waits(batch):
+        return {"loss": model(images_of(batch)).square().mean() * batch.targets.labels.max().item()}
 
-    objective = CapturedObjective(model, waits, recorder)
-    images = torch.randn(2, 3, 4, 4, device=device)
+    step, batch = CapturedStep(model, waits, recorder), random_batch(2, 1, (32, 32), device)
     for label in (2, 3):
-        targets = Targets(
-            torch.ones(2, 1, 4, device=device), torch.full((2, 1), label, device=device)
-        )
-        assert objective(images, targets)["total"].item() == pytest.approx(label, rel=1e-3)
+        batch.targets.labels.fill_(label)
+        assert step(batch)["total"].item() == pytest.approx(label, rel=1e-3)
     assert caplog.text.count("cannot be captured as a CUDA graph") == 1
     assert model.num_batches_tracked == 2

@@ -1,21 +1,21 @@
 """A graph that computes something else, or a GPU that fails, must never pass for a good one."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 from fusedet import ops
-from fusedet.detection import Targets
 from fusedet.errors import UserError
 from fusedet.runs.faults import faults_explained
-from fusedet.training.capture import CapturedObjective
+from fusedet.training.capture import CapturedStep
 from fusedet.training.capture.replay_check import first_difference
-from fusedet.training.tasks.averaging import WeightAverage, frozen_copy
+from fusedet.training.update import WeightAverage, WeightUpdate, frozen_copy
 from tests.standin.graphs import CAPTURE_UNSUPPORTED, ILLEGAL_ADDRESS, cuda_error
+from tests.training.batches import images_of, random_batch
 
 aten = torch.ops.aten
-TARGETS = Targets(torch.ones(2, 1, 4), torch.zeros(2, 1, dtype=torch.int64))
 
 
 @pytest.fixture
@@ -30,30 +30,27 @@ def model():
 
 
 def plain_loss(model):
-    return lambda images, targets: {"own": model(images).square().mean()}
+    return lambda batch: {"own": model(images_of(batch)).square().mean()}
 
 
-def stepped(model, recorder, loss_of=plain_loss, scaler=None):
-    """The objective, and all that three steps leave behind."""
+def stepped(model, recorder, loss_of=plain_loss):
+    """The step, and all that three calls of it leave behind."""
     model = copy.deepcopy(model)
     averaged = frozen_copy(model)
-    average = WeightAverage(averaged, model, 0.9)
-    objective = CapturedObjective(model, loss_of(model), recorder, average)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = torch.optim.AdamW(model.parameters(), 2**-20, fused=True)
+    clip = partial(torch.nn.utils.clip_grad_norm_, list(model.parameters()), 0.01)
+    update = WeightUpdate(optimizer, clip, WeightAverage(averaged, model, 0.75))
+    step = CapturedStep(model, loss_of(model), recorder, update)
     torch.manual_seed(1)
-    for step in range(3):
-        optimizer.zero_grad()
-        objective(torch.randn(2, 3, 6, 6), TARGETS, scaler)["total"].backward()
-        optimizer.step()
-        average.step_taken(step)
-    average.catch_up()
-    return objective, (model.state_dict(), averaged.state_dict(), torch.rand(3))
+    for _ in range(3):
+        step(random_batch(2, 1, (6, 6)))
+    return step, (model.state_dict(), averaged.state_dict(), optimizer.state_dict(), torch.rand(3))
 
 
 def test_a_right_graph_with_dropout_and_an_average_is_kept(model, fake_cuda, caplog):
     model.register_buffer("mask", torch.full((2,), -torch.inf), persistent=False)
-    objective, captured = stepped(model, fake_cuda.recorder())
-    assert objective.is_captured
+    step, captured = stepped(model, fake_cuda.recorder())
+    assert step.is_captured
     assert not caplog.text
     torch.testing.assert_close(captured, stepped(model, None)[1])
     assert any(call[0] is aten._foreach_add_.List for call in fake_cuda.graphs[0].calls)
@@ -64,6 +61,8 @@ def test_a_right_graph_with_dropout_and_an_average_is_kept(model, fake_cuda, cap
     [
         (aten.tanh.default, "own loss"),
         (aten.convolution_backward.default, "gradient of model.0.weight"),
+        (aten._foreach_mul_.Tensor, "gradient of model.0.weight"),
+        (aten._fused_adamw_.tensor_lr, "value of model.0.weight"),
         (aten._foreach_add_.List, "average of 0.weight"),
     ],
 )
@@ -72,8 +71,8 @@ def test_a_graph_that_lacks_a_kernel_gives_way_and_leaves_no_trace(
 ):
     fake_cuda.loses = lambda func: func is lost
     with ops.backend("auto"):
-        objective, fallen_back = stepped(model, fake_cuda.recorder())
-    assert not objective.is_captured
+        step, fallen_back = stepped(model, fake_cuda.recorder())
+    assert not step.is_captured
     assert len(caplog.messages) == 1
     assert f"gives another {named} as a CUDA graph" in caplog.text
     torch.testing.assert_close(fallen_back, stepped(model, None)[1], rtol=0, atol=0)
@@ -83,11 +82,11 @@ def test_a_graph_that_lacks_a_kernel_gives_way_and_leaves_no_trace(
 
 def test_a_value_that_is_frozen_into_the_graph_shows(model, fake_cuda):
     def behind_torchs_back(model):
-        return lambda images, targets: {"own": model(images).square().mean() * corner(images)}
+        return lambda batch: {"own": plain_loss(model)(batch)["own"] * corner(batch)}
 
-    def corner(images):
+    def corner(batch):
         with torch.utils._python_dispatch._disable_current_modes():
-            return float(images[0, 0, 0, 0])
+            return float(batch.sources.pixels[0, 0, 0, 0])
 
     with pytest.raises(UserError, match="another own loss"):
         stepped(model, fake_cuda.recorder(), behind_torchs_back)
@@ -95,13 +94,12 @@ def test_a_value_that_is_frozen_into_the_graph_shows(model, fake_cuda):
 
 def test_steps_that_overflow_prove_nothing_and_the_check_waits(model, fake_cuda):
     fake_cuda.loses = lambda func: func is aten.convolution_backward.default
-    objective, _ = stepped(
-        model, fake_cuda.recorder(), scaler=torch.amp.GradScaler("cpu", torch.inf)
-    )
-    assert not objective.is_captured
+    step = CapturedStep(model, plain_loss(model), fake_cuda.recorder())
+    step(random_batch(2, 1, (6, 6)), torch.amp.GradScaler("cpu", torch.inf))
+    assert not step.is_captured
     assert fake_cuda.graphs == []
     with pytest.raises(UserError, match="another gradient"):
-        objective(torch.randn(2, 3, 6, 6), TARGETS, torch.amp.GradScaler("cpu", 4.0))
+        step(random_batch(2, 1, (6, 6)), torch.amp.GradScaler("cpu", 4.0))
 
 
 def test_the_noise_between_eager_steps_is_allowed_for():
@@ -114,10 +112,10 @@ def test_the_noise_between_eager_steps_is_allowed_for():
 
 def failing_in_capture(fake_cuda, error):
     def loss_of(model):
-        def losses(images, targets):
+        def losses(batch):
             if fake_cuda.capturing:
                 raise error
-            return plain_loss(model)(images, targets)
+            return plain_loss(model)(batch)
 
         return losses
 
@@ -132,8 +130,8 @@ def failing_in_capture(fake_cuda, error):
     ],
 )
 def test_a_refusal_to_capture_costs_only_the_graph(model, fake_cuda, caplog, error):
-    objective, results = stepped(model, fake_cuda.recorder(), failing_in_capture(fake_cuda, error))
-    assert objective.problem.startswith("cannot be captured")
+    step, results = stepped(model, fake_cuda.recorder(), failing_in_capture(fake_cuda, error))
+    assert step.problem.startswith("cannot be captured")
     assert len(caplog.messages) == 1
     assert (fake_cuda.current, fake_cuda.sync_mode) == (fake_cuda.main, 0)
     torch.testing.assert_close(results, stepped(model, None)[1], rtol=0, atol=0)

@@ -73,6 +73,9 @@ def _print(report: Mapping[str, Any]) -> None:
     peaks = report["peak_memory_mb"]
     rows.append(["Peak memory", "reference", *(f"{amount(mb)} MB" for mb in peaks.values()), ""])
     print_table(["", "Against", "Its cost", "Fused", "Speed-up (quartiles)"], rows, names=2)
+    if busy := report["train_step"].get("busy"):
+        shares = ", ".join(f"{name} {share:.0%}" for name, share in busy.items())
+        say(f"The share of a training step in which the GPU runs a kernel: {shares}.")
     if "compile" not in report["train_step"]["ms"]:
         say("torch.compile may be a faster peer. compile=true times it.")
     print_table(

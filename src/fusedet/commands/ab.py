@@ -18,7 +18,7 @@ from fusedet.bench.measure.hardware import hardware
 from fusedet.bench.measure.memory import peak_bytes
 from fusedet.bench.measure.paired import paired_difference
 from fusedet.bench.measure.size import multiply_adds
-from fusedet.bench.measure.timing import summary, time_interleaved
+from fusedet.bench.measure.timing import kernel_seconds, summary, time_interleaved
 from fusedet.commands.evaluate import evaluate
 from fusedet.commands.train import train
 from fusedet.data import DetectionData
@@ -156,12 +156,17 @@ def _time_steps(workload: Workload, asked: AbConfig, report: dict[str, Any]) -> 
         if asked.compile:
             compiled = torch.compile(peer.task.compute_losses, dynamic=False)
             steps[f"compile{suffix}"] = TrainingStep(peer, "reference", compiled)
+    if device.type == "cuda" and workload.config.cuda_graph:
+        steps["reference uncaptured"] = TrainingStep(workload, "reference", capture=False)
     if asked.torchvision:  # Its loss waits for the device, so it cannot be captured.
         steps["torchvision"] = TrainingStep(
             workload, "reference", torchvision_ssd.compute_losses, capture=False
         )
     report["train_step"] = summary(time_interleaved(steps, device, asked.rounds, capture=False))
-    report["setup"]["captured"] = [n for n in reversed(steps) if steps[n].objective.is_captured]
+    report["setup"]["captured"] = [n for n in reversed(steps) if steps[n].step.is_captured]
+    if device.type == "cuda":
+        busy = {name: 1000 * kernel_seconds(step) for name, step in steps.items()}
+        report["train_step"]["busy"] = {n: busy[n] / report["train_step"]["ms"][n] for n in busy}
     del steps
 
     log.info("Timing inference, and measuring memory.")

@@ -56,6 +56,13 @@ def fastest_cpu_precision() -> str:
     return "bf16-mixed" if has("amx_bf16") or has("avx512_bf16") else "32-true"
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies faster in bfloat16 than in float32."""
+    if device.type == "cuda":
+        return gpus.fastest_precision([device.index]) == "bf16-mixed"
+    return device.type == "cpu" and fastest_cpu_precision() == "bf16-mixed"
+
+
 def _indices(devices: Any) -> list[int]:
     try:
         return CUDAAccelerator.parse_devices(-1 if devices == "auto" else devices) or [0]

@@ -49,7 +49,9 @@ class Loaders(lightning.LightningDataModule):
     def transfer_batch_to_device(
         self, batch: Batch, device: torch.device, dataloader_idx: int
     ) -> Batch:
-        return to_device(batch, device)
+        assert self.trainer is not None
+        # The loader has moved the pixels, and a captured step takes the rest from the host.
+        return batch if self.trainer.training else to_device(batch, device)
 
     def train_dataloader(self) -> DataLoader[Any]:
         assert self.trainer is not None

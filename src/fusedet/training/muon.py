@@ -1,6 +1,7 @@
 """Muon for the convolutions that start from random weights, in one optimiser with AdamW.
 
-torch.optim.Muon takes only matrices, and computes in bfloat16, which many CPUs can only emulate.
+torch.optim.Muon takes only matrices, one at a time, and computes in bfloat16 even on a CPU that can
+only emulate it.
 """
 
 import math
@@ -10,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from fusedet.training.accelerator import has_bfloat16
 
 _MOMENTUM = 0.95
 # The odd polynomial that Muon's authors published. Five rounds bring singular values near 1.
@@ -48,21 +51,36 @@ class AdamWWithMuon(torch.optim.AdamW):
 
     @torch.no_grad()
     def _step_by_muon(self, group: dict[str, Any]) -> None:
+        if not (weights := [weight for weight in group["params"] if weight.grad is not None]):
+            return
+        grads, momenta = [weight.grad for weight in weights], [*map(self._momentum, weights)]
+        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
+        directions = torch._foreach_lerp(grads, momenta, _MOMENTUM)  # Nesterov's
         by_shape = defaultdict(list)
-        for weight in group["params"]:
-            if weight.grad is not None:
-                by_shape[weight.shape].append(weight)
-        for weights in by_shape.values():
-            updates = orthogonalized(torch.stack([self._direction(w).flatten(1) for w in weights]))
-            rate = group["lr"] * _UPDATE_RMS * math.sqrt(max(updates.shape[1:]))
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.sub_(update.reshape(weight.shape), alpha=rate)
+        for index, weight in enumerate(weights):
+            by_shape[weight.shape].append(index)
+        moved, steps = [], []
+        for indices in by_shape.values():
+            moved += [weights[index] for index in indices]
+            steps += _steps([directions[index] for index in indices], group["lr"])
+        torch._foreach_mul_(moved, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(moved, steps)
 
-    def _direction(self, weight: Tensor) -> Tensor:
-        """Nesterov's momentum, once it has taken in the weight's gradient."""
-        assert weight.grad is not None
+    def _momentum(self, weight: Tensor) -> Tensor:
         if not (state := self.state[weight]):
             # AdamW looks for a step in every state that it loads.
-            state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-        return weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
+            state.update(step=weight.new_zeros(()), momentum=torch.zeros_like(weight))
+        momentum: Tensor = state["momentum"]
+        return momentum
+
+
+def _steps(directions: list[Tensor], rate: float | Tensor) -> list[Tensor]:
+    """The step along each of several filters of one shape, once it is orthogonalised."""
+    # The order of a matrix's columns does not matter, so channels-last filters stay as they lie.
+    filters = torch.stack([direction.movedim(1, -1) for direction in directions])
+    matrices = filters.flatten(2)
+    if filters.dtype == torch.float32 and has_bfloat16(filters.device):
+        matrices = matrices.bfloat16()
+    scale = _UPDATE_RMS * math.sqrt(max(matrices.shape[1:]))
+    filters.copy_(orthogonalized(matrices).reshape(filters.shape)).mul_(rate * scale)
+    return list(filters.movedim(-1, 2))

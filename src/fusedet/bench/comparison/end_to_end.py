@@ -13,6 +13,7 @@ from fusedet import ops
 from fusedet.bench.comparison.workload import TrainingStep, Workload
 from fusedet.bench.measure.timing import finished_at, seconds_per_call, speedup
 from fusedet.data.loading.batches import Batch
+from fusedet.data.loading.loader import BATCHES_AHEAD
 from fusedet.ops.switch import Backend
 from fusedet.training.callbacks.dashboard import Dashboard
 from fusedet.training.datasets import Loaders
@@ -90,7 +91,7 @@ class _Race(lightning.Callback):
     ) -> None:
         # The workers get ahead while the bare step has its turn, and that lead is used up first.
         loader: Any = trainer.train_dataloader
-        untimed = 1 + _PREFETCHED * loader.num_workers
+        untimed = 1 + BATCHES_AHEAD + _PREFETCHED * loader.num_workers
         self._batches += 1
         self._images += len(batch.indices)
         if self._batches == untimed:

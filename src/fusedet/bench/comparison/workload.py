@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import lightning
@@ -23,13 +22,13 @@ from fusedet.ops.switch import Backend
 from fusedet.training import optim
 from fusedet.training.allocator import keep_freed_memory
 from fusedet.training.assembly import TASKS
-from fusedet.training.capture import CapturedObjective, Losses, recorder_for
+from fusedet.training.capture import CapturedStep, Losses, recorder_for
 from fusedet.training.config import TrainConfig, autocast_dtype
 from fusedet.training.tasks.base import Task
 from fusedet.training.trainer import prepare_operators
+from fusedet.training.update import WeightAverage, WeightUpdate, frozen_copy
 
 BACKENDS: tuple[Backend, ...] = ("reference", "fused")
-PATHS = BACKENDS  # its released name
 
 # So that hundreds of steps on one batch leave the weights, and with them the work, as they are.
 _IDLE_RATE = 1e-9
@@ -115,7 +114,11 @@ class Workload:
 
 
 class TrainingStep:
-    """Forward, loss, backward, clipping and the optimiser, as `train` does them."""
+    """Forward, loss, backward, clipping and the optimiser, as `train` does them.
+
+    On a GPU it also has the rest of what `train` captures: the augmentation and the weight average.
+    The augmentation is fused on every backend, so that it adds nothing to a speed-up.
+    """
 
     def __init__(
         self,
@@ -127,26 +130,46 @@ class TrainingStep:
         self.workload, self.path = workload, path
         config, device = workload.config, workload.device
         self.model = copy.deepcopy(workload.model).train()
-        objective = partial(compute or workload.task.compute_losses, self.model)
-        recorder = recorder_for(device) if capture and config.cuda_graph else None
-        self.objective = CapturedObjective(self.model, objective, recorder)
+        self._compute = compute or workload.task.compute_losses
         idle = config.optim.model_copy(update={"lr": _IDLE_RATE})
         self.optimizer = optim.make_optimizer(
             self.model, idle, optim.can_fuse(device, workload.precision)
         )
         self.scaler = torch.amp.GradScaler(device.type, enabled=workload.precision == "16-mixed")
+        self._average = None
+        if device.type == "cuda" and config.optim.ema:
+            self._average = WeightAverage(frozen_copy(self.model), self.model, config.optim.ema)
+        update = WeightUpdate(self.optimizer, self._clip, self._average)
+        recorder = recorder_for(device) if capture and config.cuda_graph else None
+        self._batch = workload.batch.with_tables(Tensor.cpu) if recorder else workload.batch
+        self.step = CapturedStep(
+            self.model, self._losses, recorder, None if self.scaler.is_enabled() else update
+        )
 
     def __call__(self) -> None:
-        workload = self.workload
-        with ops.backend(self.path), workload.autocast():
-            losses = self.objective(workload.images, workload.batch.targets, self.scaler)
-        self.scaler.scale(losses["total"]).backward()
-        self.scaler.unscale_(self.optimizer)
-        if limit := workload.config.trainer.gradient_clip_val:
+        scaler = self.scaler if self.scaler.is_enabled() else None
+        with ops.backend(self.path), self.workload.autocast():
+            losses = self.step(self._batch, scaler)
+        if scaler is not None:
+            scaler.scale(losses["total"]).backward()
+            scaler.unscale_(self.optimizer)
+            self._clip()
+            scaler.step(self.optimizer)
+            scaler.update()
+            self.optimizer.zero_grad()
+            if self._average is not None:
+                self._average.update()
+
+    def _losses(self, batch: Batch) -> Losses:
+        images = self.workload.images
+        if images.is_cuda:
+            with ops.backend("fused"):
+                images = render(batch.sources, self.workload.config.data.training_size)
+        return self._compute(self.model, images, batch.targets)
+
+    def _clip(self) -> None:
+        if limit := self.workload.config.trainer.gradient_clip_val:
             nn.utils.clip_grad_norm_(self.model.parameters(), limit)
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        self.optimizer.zero_grad()
 
     def resident_bytes(self) -> int:
         """The bytes that stay allocated between steps: weights, optimiser state and images."""

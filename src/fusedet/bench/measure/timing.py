@@ -1,5 +1,6 @@
 """Interleaved timing, so that a drifting machine slows every contender alike."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from fusedet.training.capture.recorder import Recorder
 
@@ -99,6 +102,22 @@ def seconds_per_call(step: Step, device: torch.device, calls: int | None = None)
     for _ in range(calls):
         step()
     return (finished_at(device) - started) / calls
+
+
+def kernel_seconds(step: Step, calls: int = 5) -> float:
+    """The time that the GPU spends in one call's kernels and copies, without the gaps between."""
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+        for _ in range(calls):
+            step()
+        torch.cuda.synchronize()
+    on_device = (event for event in trace.events() if event.device_type == DeviceType.CUDA)
+    spans = sorted((event.time_range.start, event.time_range.end) for event in on_device)
+    microseconds, covered = 0.0, -math.inf
+    for start, end in spans:  # cuDNN runs some kernels side by side.
+        microseconds += max(0.0, end - max(start, covered))
+        covered = max(covered, end)
+    return microseconds / 1e6 / calls
 
 
 def finished_at(device: torch.device) -> float:

@@ -1,10 +1,10 @@
 """The dataset, sampler and collate function. A sample depends only on (seed, epoch, index)."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -69,11 +69,19 @@ class Batch(NamedTuple):
     angles: Tensor | None = None
     """[N]: the radians by which the rendered images have yet to be turned, as their boxes are."""
 
+    def with_tables(self, convert: Callable[[Any], Any]) -> "Batch":
+        """A copy with `convert` applied to each tensor that a step reads, except the pixels."""
+        return self._replace(
+            sources=Sources(self.sources.pixels, *map(convert, self.sources[1:])),
+            targets=Targets(*map(convert, self.targets)),
+            angles=None if self.angles is None else convert(self.angles),
+        )
+
 
 class Samples(Dataset[Sample]):
     """A dataset that decodes images and samples their augmentation parameters, if any.
 
-    With `leave_jpegs`, plain JPEG files stay encoded, for `transfer.to_device` to decode.
+    With `leave_jpegs`, plain JPEG files stay encoded, for `transfer` to decode.
     With augmentation and a tiled framing, a large image gives several samples, each of one tile.
     """
 

@@ -1,17 +1,59 @@
-"""Building the DataLoader for a split."""
+"""The DataLoader of a split, which decodes and sends images off the training thread."""
 
 import gc
 import os
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from fusedet.data.config import DataConfig
-from fusedet.data.loading.batches import EpochSampler, Samples, collate
+from fusedet.data.loading.batches import Batch, EpochSampler, Sample, Samples, collate
+from fusedet.data.loading.transfer import pixels_to_device
 from fusedet.errors import UserError
 
 _MAX_AUTO_WORKERS = 16
+BATCHES_AHEAD = 2
+
+
+class DeviceLoader(DataLoader[Any]):
+    """Gives batches whose pixels are on `device`, from a thread that works a few batches ahead."""
+
+    device: torch.device
+    _running: Generator[Batch, None, None] | None = None
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        if self._running is not None:  # An epoch that was cut short still reads from the workers.
+            self._running.close()
+        self._running = _read_ahead(super().__iter__(), self.device)
+        return self._running
+
+
+def _read_ahead(batches: Iterator[Batch], device: torch.device) -> Generator[Batch, None, None]:
+    def fetch() -> Batch | None:
+        if (batch := next(batches, None)) is None:
+            return None
+        batch = batch.with_tables(torch.from_numpy)._replace(indices=torch.as_tensor(batch.indices))
+        return pixels_to_device(batch, device)
+
+    thread = ThreadPoolExecutor(1, "fusedet-loader")
+    try:
+        pending = deque(thread.submit(fetch) for _ in range(BATCHES_AHEAD))
+        while (batch := pending.popleft().result()) is not None:
+            pending.append(thread.submit(fetch))
+            yield batch
+    finally:
+        thread.shutdown(cancel_futures=True)
+
+
+def _collate_for_sending(samples: Sequence[Sample]) -> Batch:
+    """A batch with arrays for its tables. Each tensor would cost a round trip to the worker."""
+    batch = collate(samples)
+    indices: Any = batch.indices.numpy()
+    return batch.with_tables(torch.Tensor.numpy)._replace(indices=indices)
 
 
 def make_loader(
@@ -27,16 +69,18 @@ def make_loader(
         # On the CPU, workers would only take cores from the model.
         spare_cores = 0 if device.type == "cpu" else _usable_cores() // processes - 1
         workers = max(0, min(spare_cores, _MAX_AUTO_WORKERS, len(samples) // config.batch_size))
-    return DataLoader(
+    loader = DeviceLoader(
         samples,
         config.batch_size,
         sampler=sampler,
         num_workers=workers,
-        collate_fn=collate,
+        collate_fn=_collate_for_sending,
         pin_memory=device.type == "cuda",
         persistent_workers=workers > 0,
         worker_init_fn=_freeze_inherited_objects,
     )
+    loader.device = device
+    return loader
 
 
 def batches_within(limit: float, batches: int, key: str) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import logging
-import warnings
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,10 +13,11 @@ from torchvision.transforms.v2.functional import resize
 
 from fusedet.data.images import decode_image
 from fusedet.data.loading.batches import Batch, EncodedTiles
-from fusedet.data.loading.render import Sources
-from fusedet.detection import Targets
 
 log = logging.getLogger(__name__)
+
+TRANSFER_LOCK = threading.RLock()
+"""Whoever holds it keeps the loaders' threads off the GPU, where they would break a capture."""
 
 
 def has_device_decoder() -> bool:
@@ -30,21 +31,29 @@ def to_device(batch: Batch, device: torch.device, rescue: bool = True) -> Batch:
     With `rescue`, Pillow decodes the JPEG files if the device refuses them.
     """
 
-    def moved(tensor: Tensor) -> Tensor:
-        return tensor.to(device, non_blocking=device.type == "cuda")
+    def moved(table: Tensor) -> Tensor:
+        if device.type == "cuda" and table.is_cpu:
+            return table.pin_memory().to(device, non_blocking=True)
+        return table.to(device)
 
+    return pixels_to_device(batch, device, rescue).with_tables(moved)
+
+
+def pixels_to_device(batch: Batch, device: torch.device, rescue: bool = True) -> Batch:
+    """`to_device` for the pixels alone. They have arrived when it returns, on any thread."""
+    pixels = batch.sources.pixels
+    if batch.undecoded is None and pixels.device.type == device.type:
+        return batch
     # A stream of its own lets the images arrive during the step before.
-    with _input_stream(device) as hand_over:
-        pixels = moved(batch.sources.pixels)
+    with _input_stream(device):
+        pixels = pixels.to(device, non_blocking=device.type == "cuda")
         if batch.undecoded is not None:
             images = _decode(batch.undecoded, device, rescue)
             decoded = dict(zip(batch.undecoded.rows, images, strict=True))
             pixels = _with_decoded(pixels, batch.sources.sizes, decoded)
-        hand_over.append(pixels)
-    sources = Sources(pixels, *map(moved, batch.sources[1:]))
-    angles = None if batch.angles is None else moved(batch.angles)
-    targets = Targets(*map(moved, batch.targets))
-    return Batch(sources, targets, batch.indices, size=batch.size, angles=angles)
+    if device.type == "cuda":
+        pixels.record_stream(torch.cuda.current_stream(device))
+    return batch._replace(sources=batch.sources._replace(pixels=pixels), undecoded=None)
 
 
 def _with_decoded(others: Tensor, sizes: Tensor, decoded: dict[int, Tensor]) -> Tensor:
@@ -65,8 +74,7 @@ def _decode(undecoded: EncodedTiles, device: torch.device, rescue: bool) -> list
     """Decode each JPEG file to [3, H, W] on `device`."""
     files = list(undecoded.data.split(undecoded.lengths))
     try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            images: list[Tensor] = torchvision.io.decode_jpeg(files, "RGB", device)
+        images: list[Tensor] = torchvision.io.decode_jpeg(files, "RGB", device)
         return images
     except RuntimeError as error:
         if not rescue or isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
@@ -88,23 +96,18 @@ def _warn_once(device_type: str) -> None:
 
 
 @contextmanager
-def _input_stream(device: torch.device) -> Iterator[list[Tensor]]:
-    """Run the block on a side CUDA stream. Tensors put in the list are safe to use after it."""
-    results: list[Tensor] = []
+def _input_stream(device: torch.device) -> Iterator[None]:
+    """Run the block on a side CUDA stream, and wait for that stream alone."""
     if device.type != "cuda":
-        yield results
+        yield
         return
-    main, side = torch.cuda.current_stream(device), _side_stream(device)
-    # nvJPEG's hardware writes without regard to its stream, into memory that was freed on it.
-    # See https://github.com/pytorch/vision/pull/9606.
-    side.synchronize()
-    with torch.cuda.stream(side):
-        yield results
-    main.wait_stream(side)
-    for tensor in results:
-        tensor.record_stream(main)
+    with TRANSFER_LOCK, torch.cuda.stream(side := _side_stream(device)):
+        yield
+        # Also since nvJPEG's hardware writes without regard to its stream, into memory that was
+        # freed on it. See https://github.com/pytorch/vision/pull/9606.
+        side.synchronize()
 
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device, priority=-1)

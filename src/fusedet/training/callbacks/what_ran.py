@@ -42,7 +42,7 @@ class WhatRan(lightning.Callback):
 
     def facts(self, task: Any) -> dict[str, Any]:
         """The entries `ops`, `cuda_graph`, `decode` and `fallbacks`."""
-        step, loaders = task.objective, self._loaders
+        step, loaders = task.step, self._loaders
         others = {"cuda_graph": step and step.problem, "decode": loaders.decoder_problem}
         return {
             "ops": self._backend,

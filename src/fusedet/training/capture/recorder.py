@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import torch
 
+from fusedet.data.loading.transfer import TRANSFER_LOCK
+
 Result = TypeVar("Result")
 Action = Callable[[], None]
 
@@ -42,7 +44,7 @@ class Recorder:
         self._stream.wait_stream(main)
         try:
             # Around the capture too, which does not restore the stream when it fails.
-            with torch.cuda.stream(self._stream):
+            with TRANSFER_LOCK, torch.cuda.stream(self._stream):
                 for _ in range(_WARM_UP_CALLS - 1):
                     function(_no_cut)
                 with _waiting_forbidden():  # A failure is harmless here, unlike during capture.

@@ -1,12 +1,12 @@
-"""Recording a step's graph, and comparing its first replay with an eager step."""
+"""Recording a step's graph, and comparing a trial replay with an eager step."""
 
 import math
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
+from fusedet.data.loading.batches import Batch
 from fusedet.detection import Targets
 from fusedet.training.capture.recorder import Action
 from fusedet.training.capture.step_graph import Outputs, StepGraph
@@ -17,6 +17,8 @@ Results = Mapping[str, Tensor]
 _NOISE_FACTOR = 4
 # A gradient that is zero but for rounding is measured against this share of the largest one.
 _SMALLEST_SCALE = 1e-3
+# A run's own rates start so low that rounding could hide a missing update.
+_TRIAL_RATE = 0.125
 
 
 class WrongReplayError(Exception):
@@ -24,73 +26,110 @@ class WrongReplayError(Exception):
 
 
 def record_and_check(
-    graph: StepGraph,
-    record: Action,
-    images: Tensor,
-    targets: Targets,
-    scaler: torch.amp.GradScaler | None,
+    graph: StepGraph, record: Action, batch: Batch, scaler: torch.amp.GradScaler | None
 ) -> bool:
-    """Calls `record`, and replays the whole graph on this batch.
+    """Calls `record`, and checks a replay of the whole graph on this batch.
 
-    It gives False, before any recording, if the step overflows and so could prove nothing. Unless
-    it gives True, the model and the random numbers are as they were.
+    It gives False, before any recording, if the step overflows and so could prove nothing. In any
+    case the model, the optimiser and the random numbers are left as they were.
     """
-    with nullcontext() if graph.average is None else graph.average.on_trial():
-        start = _Start(graph, images.device)
-        try:
-            # First, while the graph does not hold a step's memory yet.
-            graph.load(images, targets, scaler)
-            eager = start.results(graph.run_eagerly())
-            start.restore()
-            if not all(tensor.isfinite().all() for group in eager for tensor in group.values()):
-                return False
-            again = start.results(graph.run_eagerly())
-            # On another batch, so that a value which is frozen into the graph shows.
-            others = Targets(targets.boxes.roll(1, 0) / 2, targets.labels.roll(1, 0))
-            graph.load(images.flip(-1), others, None)
-            record()
-            start.restore()
-            graph.load(images, targets, scaler)
-            graph.start()
-            graph.replay_to()
-            # A GPU's float32 convolutions may keep only the 10 bits of float16.
-            dtype = (
-                torch.float16 if images.is_cuda and graph.dtype == torch.float32 else graph.dtype
-            )
-            for group in zip(start.results(graph.outputs), eager, again, strict=True):
-                if (name := first_difference(*group, dtype)) is not None:
-                    raise WrongReplayError(f"gives another {name} as a CUDA graph than without one")
-        except BaseException:
-            start.restore()
-            raise
+    start = _Start(graph)
+    try:
+        # First, while the graph does not hold a step's memory yet.
+        graph.load(batch, scaler, _TRIAL_RATE)
+        eager = start.results(graph.run_eagerly())
+        start.restore()
+        if not all(tensor.isfinite().all() for group in eager for tensor in group.values()):
+            return False
+        again = start.results(graph.run_eagerly())
+        start.restore()
+        # On another batch and at other rates, so that a value which is frozen into the graph shows.
+        graph.load(_altered(batch), None, 0.0)
+        record()
+        start.restore()
+        graph.load(batch, scaler, _TRIAL_RATE)
+        graph.start()
+        graph.replay_to()
+        _compare(graph, start.results(graph.outputs), eager, again)
+        if (update := graph.update) is not None:
+            # From the replay's own gradients, since Adam turns their noise into whole steps.
+            replayed = start.updates()
+            start.undo_update()
+            graph.give_gradients(graph.outputs.grads)
+            with update.at_rates([_TRIAL_RATE] * len(update.rates())):
+                update.apply(clip=False)
+            expected = start.updates()
+            _compare(graph, replayed, expected, expected)
+    finally:
+        start.restore()
     return True
+
+
+def _altered(batch: Batch) -> Batch:
+    boxes, labels = batch.targets
+    return batch._replace(
+        sources=batch.sources._replace(pixels=~batch.sources.pixels),
+        targets=Targets(boxes.roll(1, 0) / 2, labels.roll(1, 0)),
+    )
+
+
+def _compare(graph: StepGraph, *replayed_eager_again: Iterable[Results]) -> None:
+    # A GPU's float32 convolutions may keep only the 10 bits of float16.
+    on_gpu = graph.device.type == "cuda"
+    dtype = torch.float16 if on_gpu and graph.dtype == torch.float32 else graph.dtype
+    for replayed, eager, again in zip(*replayed_eager_again, strict=True):
+        if (name := first_difference(replayed, eager, again, dtype)) is not None:
+            raise WrongReplayError(f"gives another {name} as a CUDA graph than without one")
 
 
 class _Start:
     """What a step changes, as it was before."""
 
-    def __init__(self, graph: StepGraph, device: torch.device) -> None:
-        averaged = {} if graph.average is None else graph.average.tensors
-        self._state = dict(graph.module.named_buffers())
-        self._state |= {f"average of {name}": tensor for name, tensor in averaged.items()}
-        self._values = {name: tensor.clone() for name, tensor in self._state.items()}
-        self._generator = torch.cuda if device.type == "cuda" else torch
+    def __init__(self, graph: StepGraph) -> None:
+        self._graph = graph
+        self._buffers = dict(graph.module.named_buffers())
+        groups = [self._buffers, *self._written()]
+        self._values = {name: t.clone() for group in groups for name, t in group.items()}
+        self._generator = torch.cuda if graph.device.type == "cuda" else torch
         self._numbers = self._generator.get_rng_state()
 
     def restore(self) -> None:
         self._generator.set_rng_state(self._numbers)
-        for name, tensor in self._state.items():
-            tensor.copy_(self._values[name])
+        self._put_back(self._buffers)
+        self.undo_update()
 
-    def results(self, outputs: Outputs) -> tuple[Results, ...]:
-        """A step's losses, gradients and changes of state, in groups of like size."""
-        floats = {name: t for name, t in self._state.items() if t.is_floating_point()}
-        return (
+    def undo_update(self) -> None:
+        for group in self._written():
+            self._put_back(group)
+
+    def results(self, outputs: Outputs) -> list[Results]:
+        """A step's losses, gradients and changes of buffers, in groups of like size."""
+        return [
             {f"{name} loss": loss for name, loss in outputs.losses.items()},
             {f"gradient of {name}": grad for name, grad in outputs.grads.items()},
-            # Someone's buffer may hold infinities.
-            {name: (t - self._values[name]).nan_to_num() for name, t in floats.items()},
-        )
+            self._changes(self._buffers),
+        ]
+
+    def updates(self) -> list[Results]:
+        """The changes of the weights, the optimiser's state and the average, likewise."""
+        return [self._changes(group) for group in self._written()]
+
+    def _written(self) -> list[Results]:
+        update = self._graph.update
+        kinds = {} if update is None else update.written(self._graph.module)
+        return [{f"{kind} of {n}": t for n, t in group.items()} for kind, group in kinds.items()]
+
+    def _put_back(self, tensors: Results) -> None:
+        for name, tensor in tensors.items():
+            if name in self._values:
+                tensor.copy_(self._values[name])
+            else:  # The optimiser has made it since, and its state starts at zero.
+                tensor.zero_()
+
+    def _changes(self, tensors: Results) -> Results:
+        floats = {name: t for name, t in tensors.items() if t.is_floating_point()}
+        # Someone's buffer may hold infinities.
+        return {name: (t - self._values.get(name, 0)).nan_to_num() for name, t in floats.items()}
 
 
 def first_difference(

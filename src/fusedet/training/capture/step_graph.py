@@ -1,4 +1,4 @@
-"""One size of batch's forward and backward as CUDA graphs, and their place in autograd."""
+"""One size of batch's step as CUDA graphs, and their place in autograd."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedet.detection import Targets
-from fusedet.detection.structures import PADDING_LABEL
+from fusedet.data.loading.batches import Batch
 from fusedet.ops.first_order import first_order_only
 from fusedet.training.capture.recorder import Action, Recorder
-from fusedet.training.tasks.averaging import WeightAverage
+from fusedet.training.capture.static_batch import StaticBatch
+from fusedet.training.update import WeightUpdate
 
 Losses = dict[str, Tensor]
 
@@ -26,46 +26,52 @@ def with_total(losses: Losses) -> Losses:
 class Outputs(NamedTuple):
     losses: Losses
     grads: dict[str, Tensor]
-    """Of the scaled total, for the parameters that it depends on."""
+    """Of the scaled total, for the parameters that it depends on. An update has clipped them."""
     parts: list[list[str]]
     """The gradients that each graph finishes."""
 
 
 class StepGraph:
-    """A step as CUDA graphs, with their tensors. `module(images, targets)` gives the losses."""
+    """A step as CUDA graphs, with their tensors.
+
+    Args:
+        module: `module(batch)` gives the losses.
+        update: What the graph does with the gradients. Without one they go to autograd.
+        like, pixels, boxes: As for `StaticBatch`.
+    """
 
     def __init__(
         self,
         module: nn.Module,
-        average: WeightAverage | None,
-        images: Tensor,
-        targets: Targets,
+        update: WeightUpdate | None,
+        like: Batch,
+        pixels: Tensor,
         boxes: int,
     ) -> None:
-        self.module, self.average = module, average
+        self.module, self.update, self.pixels, self.device = module, update, pixels, pixels.device
         self._parameters = {n: p for n, p in module.named_parameters() if p.requires_grad}
-        self._images = torch.empty_like(images)
-        self._targets = Targets(*(t.new_empty(len(t), boxes, *t.shape[2:]) for t in targets))
-        self._loss_scale = images.new_ones((), dtype=torch.float32)
-        self._average_share = images.new_zeros((), dtype=torch.float32)
+        self._inputs = StaticBatch(like, pixels, boxes, 1 + len(update.rates() if update else ()))
+        self._loss_scale, *self._rates = self._inputs.scalars
         self._replays: list[Action] = []
         self._replayed = 0
-        kind = images.device.type
+        kind = self.device.type
         mixed, lower = torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)
         self._autocast: Callable[..., Any] = partial(
             torch.autocast, kind, lower, cache_enabled=False
         )
         self._mixed = mixed
-        self.dtype = lower if mixed else images.dtype
+        self.dtype = lower if mixed else torch.float32
 
-    def load(self, images: Tensor, targets: Targets, scaler: torch.amp.GradScaler | None) -> None:
-        self._images.copy_(images)
-        for own, given, padding in zip(self._targets, targets, (0, PADDING_LABEL), strict=True):
-            own.fill_(padding)[:, : given.shape[1]] = given
+    def load(
+        self, batch: Batch, scaler: torch.amp.GradScaler | None, rate: float | None = None
+    ) -> None:
+        """Sets the next replay's inputs. `rate` replaces all of the update's own."""
+        rates = (
+            [own if rate is None else rate for own in self.update.rates()] if self.update else []
+        )
+        self._inputs.load(batch, [1.0, *rates])
         if scaler is not None:
-            self._loss_scale.copy_(scaler.scale(torch.ones_like(self._loss_scale)))
-        if self.average is not None:
-            self._average_share.fill_(self.average.due)
+            self._loss_scale.copy_(scaler.scale(self._loss_scale))
 
     def record(self, recorder: Recorder, in_parts: bool) -> None:
         if in_parts:
@@ -76,20 +82,25 @@ class StepGraph:
 
     def run_eagerly(self, cut: Action | None = None) -> Outputs:
         """The step on what was loaded. It calls `cut` after every `PART_BYTES` of gradients."""
-        if self.average is not None:  # before forward moves the running statistics
-            self.average.move(self._average_share)
         # New leaves over the same memory. DDP's hooks and streams stay with the real ones.
         leaves = {name: p.detach().requires_grad_() for name, p in self._parameters.items()}
         with self._autocast(enabled=self._mixed):
-            arguments = (self._images, self._targets)
+            arguments = (self._inputs.batch,)
             losses = with_total(torch.func.functional_call(self.module, leaves, arguments))
         parts = [list(leaves)] if cut is None else _cut_by_size(leaves, cut)
         # On this thread, since only the one that began a capture may end it.
         with self._autocast(enabled=False), torch.autograd.set_multithreading_enabled(False):
-            scaled = losses["total"] * self._loss_scale
-            grads = torch.autograd.grad(scaled, list(leaves.values()), allow_unused=True)
-        found = {name: grad for name, grad in zip(leaves, grads, strict=True) if grad is not None}
-        return Outputs({name: loss.detach() for name, loss in losses.items()}, found, parts)
+            losses["total"].backward(self._loss_scale, inputs=list(leaves.values()))
+            grads = {name: leaf.grad for name, leaf in leaves.items() if leaf.grad is not None}
+            if self.update is not None:
+                self.give_gradients(grads)
+                with self.update.at_rates(self._rates):
+                    self.update.apply()
+        return Outputs({name: loss.detach() for name, loss in losses.items()}, grads, parts)
+
+    def give_gradients(self, grads: Mapping[str, Tensor]) -> None:
+        for name, parameter in self._parameters.items():
+            parameter.grad = grads.get(name)
 
     def start(self) -> None:
         """Replays the first part, which has all of forward."""
@@ -103,13 +114,17 @@ class StepGraph:
             self._replayed += 1
 
     def losses(self) -> Losses:
-        """The latest `start`'s losses. Backward through the total replays the other parts."""
-        total = self.outputs.losses["total"]
-        for part, names in reversed(list(enumerate(self.outputs.parts))):
-            total = _Handover.apply(self, part, total, *(self._parameters[n] for n in names))
-        named = {name: loss for name, loss in self.outputs.losses.items() if name != "total"}
-        copies = torch.stack(list(named.values()))
-        return dict(zip(named, copies, strict=True)) | {"total": total}
+        """The latest `start`'s losses.
+
+        Without an update, backward through the total replays the other parts.
+        """
+        copies = torch.stack(list(self.outputs.losses.values()))
+        losses = dict(zip(self.outputs.losses, copies, strict=True))
+        if self.update is None:
+            for part, names in reversed(list(enumerate(self.outputs.parts))):
+                parameters = (self._parameters[name] for name in names)
+                losses["total"] = _Handover.apply(self, part, losses["total"], *parameters)
+        return losses
 
     def gradients(self, part: int, upstream: Tensor) -> list[Tensor | None]:
         """Copies of a part's gradients, which the next replay would overwrite."""
@@ -126,14 +141,14 @@ def _cut_by_size(leaves: Mapping[str, Tensor], cut: Action) -> list[list[str]]:
     parts: list[list[str]] = [[]]
     sizes = {name: leaf.nbytes for name, leaf in leaves.items()}
 
-    def finished(name: str, grad: Tensor) -> None:
+    def finished(name: str, leaf: Tensor) -> None:
         parts[-1].append(name)
         if sum(sizes[other] for other in parts[-1]) >= PART_BYTES:
             cut()
             parts.append([])
 
     for name, leaf in leaves.items():
-        leaf.register_hook(partial(finished, name))
+        leaf.register_post_accumulate_grad_hook(partial(finished, name))
     return parts
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.utilities import GradClipAlgorithmType
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from PIL import Image
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -20,20 +21,28 @@ from fusedet.data.config import DataConfig
 from fusedet.data.loading.batches import Batch
 from fusedet.data.loading.render import render
 from fusedet.data.loading.rotation import rotate_images
+from fusedet.data.loading.transfer import to_device
 from fusedet.deploy.evaluator import DetectionEvaluator, Evaluator
 from fusedet.deploy.predictor import Predictor
 from fusedet.detection import Targets
 from fusedet.reports.page import Photo
 from fusedet.training import optim
-from fusedet.training.capture import CapturedObjective, recorder_for, with_total
+from fusedet.training.capture import CapturedStep, Losses, recorder_for, with_total
 from fusedet.training.config import OptimConfig
 from fusedet.training.lightning_private import restore_counters
 from fusedet.training.run_length import run_length
-from fusedet.training.tasks.averaging import WeightAverage, frozen_copy
 from fusedet.training.tasks.distillation import Teacher
 from fusedet.training.tasks.loss_log import LossLog
+from fusedet.training.update import WeightAverage, WeightUpdate, frozen_copy
 
 PICTURED_IMAGES = 8
+# A callback with one of these needs Lightning to run backward and the optimiser.
+_GRADIENT_HOOKS = (
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
 
 
 class Task(lightning.LightningModule, ABC):
@@ -81,7 +90,7 @@ class Task(lightning.LightningModule, ABC):
         self.outputs: dict[int, Any] = {}
         """The latest validation's result for each image, by its index."""
         self._validation_losses: list[tuple[float, int]] = []  # each batch's, and its size
-        self.objective: CapturedObjective | None = None
+        self.step: CapturedStep | None = None
         self._averaging: WeightAverage | None = None
         self._accumulators: list[GradientEdge] = []
         self._fixed_weights = ops.FixedWeights()
@@ -137,6 +146,7 @@ class Task(lightning.LightningModule, ABC):
         return self.model if self.average is None else self.average
 
     def images_of(self, batch: Batch) -> Tensor:
+        batch = to_device(batch, batch.sources.pixels.device)
         images = render(batch.sources, batch.size or self.data_config.image_size)
         return images if batch.angles is None else rotate_images(images, batch.angles)
 
@@ -163,18 +173,40 @@ class Task(lightning.LightningModule, ABC):
             plugin, optimizer, gradient_clip_val or 0, GradClipAlgorithmType(algorithm)
         )
 
+    def losses_of(self, model: nn.Module, batch: Batch) -> Losses:
+        """The training losses of a batch on the device, from its augmentation on."""
+        compute: Callable[..., Losses] = (
+            self.compute_losses if self.teacher is None else self.teacher.losses
+        )
+        return compute(model, self.images_of(batch), batch.targets)
+
     def on_train_start(self) -> None:
-        recorder = recorder_for(self.device) if self.cuda_graph else None
-        compute: Callable[..., dict[str, Tensor]] = self.compute_losses
         if self.teacher is not None:
             self.teacher.to(self.device)
-            compute = self.teacher.losses
-        objective = partial(compute, self.model)
         if self.average is not None and self.optim_config and self.optim_config.ema:
             self._averaging = WeightAverage(self.average, self.model, self.optim_config.ema)
-        self.objective = CapturedObjective(
-            self.model, objective, recorder, self._averaging, in_parts=self.trainer.world_size > 1
+
+    def _steps_alone(self) -> bool:
+        """Whether the graph can hold the whole step, with nothing for Lightning to do in it."""
+        trainer = self.trainer
+        watched = any(
+            is_overridden(hook, callback)
+            for callback in trainer.callbacks  # type: ignore[attr-defined]
+            for hook in _GRADIENT_HOOKS
         )
+        plain = trainer.world_size == trainer.accumulate_grad_batches == 1 and not watched
+        return plain and trainer.precision != "16-mixed"
+
+    def _make_step(self) -> CapturedStep:
+        trainer, update = self.trainer, None
+        recorder = recorder_for(self.device) if self.cuda_graph else None
+        if recorder is not None and self._steps_alone():
+            optimizer = trainer.optimizers[0]
+            limits = (trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+            clip = partial(self.configure_gradient_clipping, optimizer, *limits)
+            update = WeightUpdate(optimizer, clip, self._averaging)
+        objective = partial(self.losses_of, self.model)
+        return CapturedStep(self.model, objective, recorder, update, trainer.world_size > 1)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         assert self.optim_config is not None
@@ -184,41 +216,42 @@ class Task(lightning.LightningModule, ABC):
         share = optim.rate_factor(self.optim_config, length.steps_done, length.steps)
         self.learning_rate = share * optim.peak_rate(self.optim_config, images)
         optim.set_rate(trainer.optimizers[0], self.learning_rate)
+        if self._averaging is not None:
+            self._averaging.set_step(self.global_step)
 
     def on_train_epoch_start(self) -> None:
+        # A callback may have turned accumulation on.
+        if self.step is None or (self.step.update and not self._steps_alone()):
+            self.step = self._make_step()
         self.losses.start_epoch()
         # So that dropout in someone's own part needs no saved generator either.
         place = np.random.SeedSequence([self.seed, self.current_epoch, self.global_rank])
         torch.manual_seed(int(place.generate_state(1)[0]))
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        assert self.objective is not None
-        scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        losses = self.objective(self.images_of(batch), batch.targets, scaler)
+        assert self.step is not None
+        losses = self.step(batch, getattr(self.trainer.precision_plugin, "scaler", None))
         self.losses.add(self.global_step + 1, batch.indices, losses)
         return losses["total"]
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        if self._averaging is not None:
-            self._averaging.step_taken(self.global_step)
-        if not (self.objective and self.objective.is_captured):  # or the next replay does it
-            self._update_average()
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if not (self.step and self.step.update):
+            super().backward(loss, *args, **kwargs)
 
-    def on_train_epoch_end(self) -> None:
-        self._update_average()
-
-    def _update_average(self) -> None:
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        if self.step and self.step.update:
+            optimizer_closure()  # which calls `training_step`, and that does it all
+            return
+        super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
         if self._averaging is not None:
-            self._averaging.catch_up()
+            self._averaging.update()
 
     def mean_loss(self) -> float:
         """This epoch's mean loss. It waits for the device, and stops a run that has diverged."""
         self.losses.catch_up()
         return self.losses.mean
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._update_average()  # The checkpoint shares the average's memory.
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         restore_counters(self.trainer, checkpoint)
@@ -229,7 +262,6 @@ class Task(lightning.LightningModule, ABC):
                 group["fused"] = fused or None
 
     def on_validation_epoch_start(self) -> None:
-        self._update_average()
         self.outputs, self._validation_losses = {}, []
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:

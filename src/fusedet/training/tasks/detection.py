@@ -33,9 +33,8 @@ class DetectionTask(Task):
     def infer_with_loss(self, images: Tensor, targets: Targets) -> tuple[list[Any], Tensor]:
         model = self.evaluated_model
         maps = model.head_maps(images)
-        found = model.decode(maps.predictions(), tuple(images.shape[2:]))
-        results = [Detections(*(column.cpu() for column in own)) for own in found]
-        return results, with_total(model.loss.of_maps(maps, targets))["total"]
+        loss = with_total(model.loss.of_maps(maps, targets))["total"]
+        return model.decode(maps.predictions(), tuple(images.shape[2:])), loss
 
     def compute_metrics(self) -> dict[str, Any]:
         self._match(self.outputs, metrics := super().compute_metrics())

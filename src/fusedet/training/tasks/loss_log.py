@@ -15,6 +15,8 @@ DIVERGENCE_CURE = (
     "Lower optim.lr or raise optim.warmup_steps in a new run. Under 16-mixed, try "
     "trainer.precision=bf16-mixed or 32-true. The checkpoints are from before this."
 )
+# Each step that waits in the device's queue holds its batch's memory.
+_MAX_STEPS_AHEAD = 4
 
 
 class _Entry(NamedTuple):
@@ -26,7 +28,7 @@ class _Entry(NamedTuple):
 
 
 class LossLog:
-    """Collects the steps' losses. On a GPU it reads each after the next step is launched.
+    """Collects the steps' losses. On a GPU it reads those that have arrived.
 
     Reading a total that is not finite stops the run.
     """
@@ -53,13 +55,17 @@ class LossLog:
             stream = torch.cuda.current_stream(values.device)
             values, copied = values.to("cpu", non_blocking=True), stream.record_event()
         self._unread.append(_Entry(step, indices, list(losses), values, copied))
-        self.catch_up(leave=0 if copied is None else 1)
+        self.catch_up(leave=_MAX_STEPS_AHEAD)
 
     def catch_up(self, leave: int = 0) -> None:
-        while len(self._unread) > leave:
-            step, indices, names, values, copied = self._unread.popleft()
-            if copied is not None:
+        """Reads the losses, except for up to `leave` that the device has yet to compute."""
+        while self._unread:
+            step, indices, names, values, copied = self._unread[0]
+            if copied is not None and not copied.query():
+                if len(self._unread) <= leave:
+                    return
                 copied.synchronize()
+            self._unread.popleft()
             self.latest = dict(zip(names, values.tolist(), strict=True))
             self.latest_step, total = step, self.latest["total"]
             if not math.isfinite(total):
