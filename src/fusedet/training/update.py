@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +73,7 @@ class WeightUpdate:
         if self.average is not None:
             self.average.update()
 
-    def rates(self) -> list[float]:
+    def rates(self) -> list[Any]:
         """What changes from step to step: each group's learning rate, and the average's."""
         rates = [group["lr"] for group in self.optimizer.param_groups]
         return rates if self.average is None else [*rates, self.average.rate]
