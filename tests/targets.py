@@ -13,8 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedet.ops import tensors
 from fusedet.ops._extension import builder
-from fusedet.ops.schemas import SCHEMAS
+from fusedet.ops.schemas import OPERATORS
 
+SCHEMAS = {
+    name: schema for operator in OPERATORS.values() for name, schema in operator.schemas.items()
+}
 CPU_SOURCES = sorted(builder.SOURCES.glob("cpu/*.cpp"))
 STANDIN = Path(__file__).parent / "standin"
 # Other builds of the kernels, which register under their own names: sources and flags.

@@ -41,6 +41,21 @@ def test_the_operator_benchmark_runs(device, capsys):
     assert "1x8732 anchors, 80 classes" in printed
 
 
+def test_every_benchmark_belongs_to_a_declared_operator():
+    written = {name for name in vars(operators) if name.endswith("_cases")}
+    assert written == {cases.__name__ for cases in operators.find_benchmarks().values()}
+
+
+def test_only_chooses_operators_by_a_part_of_their_name(capsys):
+    operators.main(["--only", "norm", "--rounds", "2", "--batch", "1"])
+    printed = capsys.readouterr().out
+    assert "norm + add + ReLU" in printed
+    assert "NMS" not in printed
+    with pytest.raises(SystemExit):
+        operators.main(["--only", "softmax"])
+    assert "batch_norm_act, basic_block" in capsys.readouterr().err
+
+
 def test_without_a_number_of_rounds_the_budget_decides():
     counts = [
         len(time_interleaved({"a": list}, torch.device("cpu"), None, budget=budget)["a"])

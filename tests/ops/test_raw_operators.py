@@ -3,11 +3,11 @@ import torch
 
 from fusedet import nn, ops
 from fusedet.errors import is_out_of_memory
-from fusedet.ops.schemas import SCHEMAS, kernels
+from fusedet.ops.schemas import kernels
 from tests.data.test_render import random_sources
 from tests.ops.support import arranged, randn
 from tests.programs import run_python
-from tests.targets import NEEDS_GPU, Target
+from tests.targets import NEEDS_GPU, SCHEMAS, Target
 
 ONE_DEVICE_ONLY = {"space_to_depth": "cuda"} | {
     name: "cpu"

@@ -9,14 +9,13 @@ from torch.utils._pytree import tree_leaves
 from fusedet import ops
 from fusedet.ops import switch
 from fusedet.ops._extension import builder
-from fusedet.ops._extension.verdicts import OPERATORS
-from fusedet.ops.schemas import SCHEMAS
-from fusedet.selftest import layer_checks
-from fusedet.selftest.checks import CHECKS, check_kernels, check_operator
+from fusedet.ops.schemas import OPERATORS
+from fusedet.selftest import detection_checks, layer_checks
 from fusedet.selftest.parity import Sampler
+from fusedet.selftest.runner import check_operator, find_check, run_check
 from tests.ops.support import kernels_called
 from tests.programs import run
-from tests.targets import Target, library_of
+from tests.targets import SCHEMAS, Target, library_of
 
 CPU = torch.device("cpu")
 
@@ -31,21 +30,35 @@ def registered(key):
     return {name for name in SCHEMAS if has_kernel(f"{namespace}::{name}", "CPU")}
 
 
+def run_checks(dtype):
+    """Each operator that is declared for `dtype`, with the errors of its results."""
+    names = [name for name, operator in OPERATORS.items() if dtype in operator.dtypes]
+    return [(name, run_check(name, CPU, dtype)) for name in names]
+
+
 def kernels_of(operator, dtype=torch.float32):
     with kernels_called() as called:
-        list(CHECKS[operator](Sampler(CPU, dtype)))
+        list(find_check(operator)(Sampler(CPU, dtype)))
     return called
 
 
-def test_every_registered_operator_is_run_by_a_check():
-    covered = set()
+def test_every_declared_operator_has_a_check_and_every_check_an_operator():
+    written = {*vars(layer_checks), *vars(detection_checks)}
+    checks = {name for name in written if name.startswith("check_")}
+    assert checks == {find_check(operator).__name__ for operator in OPERATORS}
+    with pytest.raises(LookupError, match="Add check_squared_relu to selftest/"):
+        find_check("squared_relu")
+
+
+def test_every_kernel_is_run_by_the_check_of_the_operator_that_declares_it():
     for key in ("cpu", "standin"):
         with Target(key).active():
-            called = set().union(*map(kernels_of, OPERATORS), kernels_of("conv2d", torch.bfloat16))
-            called.add("implicit_gemm_core")  # It computes nothing.
-            assert registered(key) - called == set()
-        covered |= called
-    assert covered == set(SCHEMAS)
+            for name, operator in OPERATORS.items():
+                called = kernels_of(name) | {"implicit_gemm_core"}  # which computes nothing
+                if name == "conv2d":
+                    called = called | kernels_of(name, torch.bfloat16)
+                assert (registered(key) & operator.schemas.keys()) - called == set(), (key, name)
+    assert registered("cpu") | registered("standin") == set(SCHEMAS)
 
 
 def test_every_use_of_the_kernels_names_an_operator_that_is_checked():
@@ -56,7 +69,7 @@ def test_every_use_of_the_kernels_names_an_operator_that_is_checked():
         for node in ast.walk(ast.parse(path.read_bytes())):
             if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "use_kernels":
                 named.append(node.args[1].value)
-    assert set(named) == set(OPERATORS) == set(CHECKS)
+    assert set(named) == set(OPERATORS)
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -103,7 +116,7 @@ def test_no_result_in_16_bits_is_allowed_more_than_a_few_roundings(dtype):
     """A kink or a tie in the inputs would make the reference err so much that anything passes."""
     loose = [
         (operator, deviation)
-        for operator, found in check_kernels(CPU, dtype)
+        for operator, found in run_checks(dtype)
         for deviation in found
         if deviation.allowed > 8 * torch.finfo(dtype).eps
     ]
@@ -146,14 +159,14 @@ def test_an_error_in_any_kernel_fails_every_operator_that_uses_it(key):
         uses = [(op, kernel) for op in OPERATORS for kernel in sorted(kernels_of(op) & own)]
         for operator, kernel in uses:
             with Spoiled(kernel):
-                found = CHECKS[operator](Sampler(CPU, torch.float32))
+                found = find_check(operator)(Sampler(CPU, torch.float32))
                 assert not all(deviation.passes for deviation in found), (operator, kernel)
 
 
 @pytest.mark.parametrize("kernel", ["implicit_gemm_forward", "implicit_gemm_backward"])
 def test_so_does_one_in_a_kernel_that_takes_only_bfloat16(kernel):
     with Spoiled(kernel, factor=1.03):
-        assert not all(found.passes for found in CHECKS["conv2d"](Sampler(CPU, torch.bfloat16)))
+        assert not all(found.passes for found in find_check("conv2d")(Sampler(CPU, torch.bfloat16)))
 
 
 class TensorCores(TorchDispatchMode):
@@ -181,9 +194,9 @@ def tf32():
 @pytest.mark.usefixtures("tf32")
 def test_tf32_does_not_make_a_right_kernel_wrong():
     with Target("standin").active(), TensorCores():
-        unguarded = layer_checks.conv2d(Sampler(CPU, torch.float32))
+        unguarded = layer_checks.check_conv2d(Sampler(CPU, torch.float32))
         assert not all(deviation.passes for deviation in unguarded)
-        found = check_kernels(CPU, torch.float32)
+        found = run_checks(torch.float32)
         assert [name for name, errors in found if not all(d.passes for d in errors)] == []
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert torch.backends.cudnn.enabled

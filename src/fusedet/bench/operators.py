@@ -5,7 +5,7 @@ Run it on an idle machine: `python -m fusedet.bench.operators [--device cuda]`.
 
 import argparse
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from fusedet.detection import (
     TaskAlignedLoss,
 )
 from fusedet.detection.anchors import tile_anchors
+from fusedet.ops.schemas import OPERATORS
 from fusedet.ops.switch import Backend
 
 Random = Callable[..., Tensor]
@@ -35,15 +36,18 @@ Random = Callable[..., Tensor]
 
 @dataclass(frozen=True)
 class Case:
+    """One row of the benchmark: a function and the inputs whose gradients it is timed with."""
+
     operator: str
     setting: str
-    function: Callable[..., Tensor]
-    inputs: Sequence[Tensor]
+    function: Callable[..., Any]
+    inputs: Sequence[Tensor] = ()
     baseline: Callable[..., Tensor] | None = None
     """What PyTorch's columns run, if it is not `function` on the reference backend."""
+    has_backward: bool = True
 
 
-def norm_cases(random: Random, batch: int) -> Iterator[Case]:
+def batch_norm_act_cases(random: Random, batch: int) -> Iterator[Case]:
     shape = (batch, 256, 38, 38)
     x, residual = random(*shape), random(*shape)
     mean, var, weight, bias = (random(256).float().abs() for _ in range(4))
@@ -56,8 +60,8 @@ def norm_cases(random: Random, batch: int) -> Iterator[Case]:
     )
 
 
-def block_cases(random: Random, batch: int) -> Iterator[Case]:
-    """Cases of the basic block against torchvision's, at half the batch."""
+def basic_block_cases(random: Random, batch: int) -> Iterator[Case]:
+    """The basic block against torchvision's, at half the batch size."""
     for channels, side in ((64, 75), (128, 38), (256, 38)):
         x = random(max(1, batch // 2), channels, side, side)
         blocks = [kind(channels, channels).to(x.device) for kind in (nn.BasicBlock, BasicBlock)]
@@ -75,7 +79,7 @@ def _with_weights(
     return torch.func.functional_call(module, dict(zip(names, weights, strict=True)), x)
 
 
-def depthwise_cases(random: Random, batch: int) -> Iterator[Case]:
+def depthwise_conv2d_cases(random: Random, batch: int) -> Iterator[Case]:
     for channels, side, size, stride, multiplier in (
         (128, 75, 3, 1, 1),
         (128, 75, 3, 2, 1),
@@ -98,8 +102,8 @@ def spp_cases(random: Random, batch: int) -> Iterator[Case]:
         yield Case("SPP", setting, function, [random(batch, 256, 38, 38)])
 
 
-def loss_cases(random: Random, batch: int) -> Iterator[Case]:
-    """Task-aligned loss cases: ssd_resnet_plus's 448 px anchors, 8-100 px boxes, half the batch."""
+def task_aligned_loss_cases(random: Random, batch: int) -> Iterator[Case]:
+    """ssd_resnet_plus's anchors at 448 px and boxes of 8 to 100 px, at half the batch size."""
     strides, side, batch = (8, 16, 32), 448, max(1, batch // 2)
     shapes, maps = [[(4.0 * s, 4.0 * s)] for s in strides], [(side // s,) * 2 for s in strides]
     for classes, objects in ((3, 30), (80, 30), (3, 300)):
@@ -118,28 +122,43 @@ def _task_aligned_loss(anchors: Tensor, targets: Targets, offsets: Tensor, logit
     return sum(TaskAlignedLoss()(Predictions(offsets, logits, anchors), targets).values())
 
 
-CASES = {
-    "norm": norm_cases,
-    "block": block_cases,
-    "depthwise": depthwise_cases,
-    "spp": spp_cases,
-    "loss": loss_cases,
-}
+def batched_nms_cases(random: Random, batch: int) -> Iterator[Case]:
+    """NMS on SSD300's 8732 anchors with a score threshold of 0.01, before and after training."""
+    size, sides = (300, 300), [(side, side) for side in (38, 19, 10, 5, 3, 1)]
+    anchors = tile_anchors(AnchorSpec().shapes(6, size), sides, [None] * 6, size)
+    postprocess, losses = Postprocess(), {"sigmoid": TaskAlignedLoss(), "softmax": MultiBoxLoss()}
+    for classes, (name, loss), trained in itertools.product((80, 3), losses.items(), (False, True)):
+        prior = loss.initial_logits(classes)
+        outputs = random(batch, len(anchors), 4 + len(prior))
+        logits = outputs[..., 4:].add_(prior.to(outputs))
+        if trained:  # A trained model predicts background for all but a few anchors.
+            logits[..., -classes:] -= 12 * (random(batch, len(anchors), 1) < 2.5)
+        predictions = Predictions(outputs[..., :4], logits, anchors.to(outputs.device))
+        passing = float((loss.scores(logits) > postprocess.score_threshold).float().mean())
+        setting = f"{batch}x{len(anchors)} anchors, {classes} classes, {name}, {passing:.1%} pass"
+        detect = partial(postprocess.of_predictions, predictions, loss, size)
+        yield Case("NMS", setting, detect, has_backward=False)
 
 
-def training_step(case: Case, path: Backend, layout: torch.memory_format) -> Step:
-    """Forward and backward of `case`, with every image-shaped tensor in `layout`."""
+def find_benchmarks() -> dict[str, Callable[[Random, int], Iterator[Case]]]:
+    """Return the function `<operator>_cases` for each declared operator that has one."""
+    found = {name: globals().get(f"{name}_cases") for name in OPERATORS}
+    return {name: cases for name, cases in found.items() if cases is not None}
+
+
+def training_step(case: Case, backend: Backend, layout: torch.memory_format) -> Step:
+    """Return a step that runs `case` forward and backward, with its 4D tensors in `layout`."""
 
     def arranged(tensor: Tensor) -> Tensor:
         return tensor.clone(memory_format=layout if tensor.dim() == 4 else torch.preserve_format)
 
-    function = case.baseline if case.baseline and path == "reference" else case.function
+    function = case.baseline if case.baseline and backend == "reference" else case.function
     inputs = [arranged(tensor).requires_grad_() for tensor in case.inputs]
-    with ops.backend(path), torch.no_grad():
+    with ops.backend(backend), torch.no_grad():
         upstream = arranged(torch.randn_like(function(*inputs)))
 
     def step() -> object:
-        with ops.backend(path):
+        with ops.backend(backend):
             return torch.autograd.grad(function(*inputs), inputs, upstream)
 
     return step
@@ -147,6 +166,15 @@ def training_step(case: Case, path: Backend, layout: torch.memory_format) -> Ste
 
 def measure(case: Case, device: torch.device, rounds: int) -> list[str]:
     """Time a case, and return its table row. The speed-up is over PyTorch's faster layout."""
+    steps: dict[str, Step]
+    if not case.has_backward:
+        steps = {
+            "reference": ops.backend("reference")(case.function),
+            "fused": ops.backend("fused")(case.function),
+        }
+        # The reference NMS waits for the device, so neither backend runs as a CUDA graph.
+        seconds = time_interleaved(steps, device, rounds, capture=False)
+        return [case.operator, case.setting, *table_cells(seconds, ".4g")]
     steps = {
         "channels-last": training_step(case, "reference", torch.channels_last),
         "NCHW": training_step(case, "reference", torch.contiguous_format),
@@ -156,34 +184,10 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[str]:
     return [case.operator, case.setting, *table_cells(seconds, ".3g")]
 
 
-def nms_rows(random: Random, batch: int, rounds: int) -> Iterator[list[str]]:
-    """Time NMS on SSD300's 8732 anchors, with a threshold of 0.01, and yield its table rows."""
-    size, sides = (300, 300), [(side, side) for side in (38, 19, 10, 5, 3, 1)]
-    anchors = tile_anchors(AnchorSpec().shapes(6, size), sides, [None] * 6, size)
-    postprocess, losses = Postprocess(), {"sigmoid": TaskAlignedLoss(), "softmax": MultiBoxLoss()}
-    for classes, (name, loss), trained in itertools.product((80, 3), losses.items(), (False, True)):
-        prior = loss.initial_logits(classes)
-        outputs = random(batch, len(anchors), 4 + len(prior))
-        logits = outputs[..., 4:].add_(prior.to(outputs))
-        if trained:  # Only a few anchors of an image see anything but background.
-            logits[..., -classes:] -= 12 * (random(batch, len(anchors), 1) < 2.5)
-        predictions = Predictions(outputs[..., :4], logits, anchors.to(outputs.device))
-        detect = partial(postprocess.of_predictions, predictions, loss, size)
-        steps: dict[str, Step] = {
-            "reference": ops.backend("reference")(detect),
-            "fused": ops.backend("fused")(detect),
-        }
-        # The reference waits for the device, so neither is captured.
-        seconds = time_interleaved(steps, outputs.device, rounds, capture=False)
-        passing = float((loss.scores(logits) > postprocess.score_threshold).float().mean())
-        setting = f"{batch}x{len(anchors)} anchors, {classes} classes, {name}, {passing:.1%} pass"
-        yield ["NMS", setting, *table_cells(seconds, ".4g")]
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--only", choices=[*CASES, "nms"], help="time one operator")
+    parser.add_argument("--only", default="", help="time the operators whose name contains this")
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--batch", type=int, help="default: 16 on the CPU, 64 on a GPU")
     options = parser.parse_args(arguments)
@@ -191,6 +195,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error("torch sees no GPU. Use --device cpu.")
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
+    known = find_benchmarks()
+    if not (benchmarks := [cases for name, cases in known.items() if options.only in name]):
+        parser.error(f"--only must be part of one of {', '.join(known)}, got {options.only!r}")
     device = torch.device(options.device)
     dtype, batch = (torch.bfloat16, 64) if device.type == "cuda" else (torch.float32, 16)
     torch.backends.cudnn.benchmark = True
@@ -199,21 +206,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, device=device, dtype=dtype)
 
-    def show(what: str, baselines: Sequence[str], rows: Iterable[list[str]]) -> None:
-        columns = ["Operator", "Input", *baselines, "Fused", "Speed-up (quartiles)"]
-        title = f"{what} in ms: {hardware(device)}, {dtype}, torch {torch.__version__}"
-        table = Table(*columns, title=title, box=None)
-        for row in rows:
-            table.add_row(*row)
-        Console(width=120).print(table)
+    rows: dict[bool, list[list[str]]] = {True: [], False: []}
+    for cases in benchmarks:
+        for case in cases(random, options.batch or batch):
+            rows[case.has_backward].append(measure(case, device, options.rounds))
+    setup = f"{hardware(device)}, {dtype}, torch {torch.__version__}"
+    _print_table(f"Forward and backward in ms: {setup}", ["Channels-last", "NCHW"], rows[True])
+    _print_table(f"Post-processing in ms: {setup}", ["Reference"], rows[False])
 
-    batch = options.batch or batch
-    if names := [name for name in CASES if options.only in (None, name)]:
-        cases = (case for name in names for case in CASES[name](random, batch))
-        rows = (measure(case, device, options.rounds) for case in cases)
-        show("Forward and backward", ["Channels-last", "NCHW"], rows)
-    if options.only in (None, "nms"):
-        show("Post-processing", ["Reference"], nms_rows(random, batch, options.rounds))
+
+def _print_table(title: str, baselines: Sequence[str], rows: Sequence[list[str]]) -> None:
+    if not rows:
+        return
+    columns = ["Operator", "Input", *baselines, "Fused", "Speed-up (quartiles)"]
+    table = Table(*columns, title=title, box=None)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=120).print(table)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from fusedet.cache import cache_root
 from fusedet.cli.console import say
 from fusedet.ops import switch
 from fusedet.ops._extension import builder, toolchain, verdicts
-from fusedet.selftest.checks import check_operator
+from fusedet.selftest.runner import check_operator
 
 _PACKAGES = ("fusedet", "torch", "torchvision", "lightning", "hydra-core")
 

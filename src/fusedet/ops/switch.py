@@ -88,7 +88,12 @@ def may_fall_back() -> bool:
 
 
 def use_kernels(device: torch.device, operator: str | None = None) -> bool:
-    """Whether `operator` (of `verdicts.OPERATORS`; None for any) runs its kernels on `device`."""
+    """Return whether an operator should run its kernels on `device`, or else its reference.
+
+    Args:
+        device: The inputs' device. Its kernels are built and checked at first use.
+        operator: A name in `schemas.OPERATORS`. None asks whether the device has kernels at all.
+    """
     return _chosen != "reference" and _kernels_ready(
         device.type, device.index, operator, _chosen == "fused"
     )

@@ -50,7 +50,7 @@ _NMS_IOU = 1 / 4 + 1 / 4096
 _NMS_TOLERANCE = 16 * torch.finfo(torch.float32).eps
 
 
-def rendering(random: Sampler) -> Iterator[Deviation]:
+def check_render(random: Sampler) -> Iterator[Deviation]:
     """Check `render` on a shrunk image, a flipped one beyond its edges, and an enlarged mosaic."""
     windows = [[0, 0, 50, 40], [41, -6, -5, 30], [3, 4, 15, 13], [20, 9, 9, 21]]
     regions = [[0, 0, 1, 1], [0, 0, 1, 1], [0, 0, 0.4, 1], [0.4, 0, 1, 1]]
@@ -67,18 +67,18 @@ def rendering(random: Sampler) -> Iterator[Deviation]:
     yield Deviation("image", float((fused - reference).abs().max()), _PIXEL_TOLERANCE)
 
 
-def multibox_match(random: Sampler) -> Iterator[Deviation]:
+def check_multibox_match(random: Sampler) -> Iterator[Deviation]:
     yield differences("match", *on_both_backends(match, _targets(random), _anchors(random), 0.5))
 
 
-def multibox_mine(random: Sampler) -> Iterator[Deviation]:
+def check_multibox_mine(random: Sampler) -> Iterator[Deviation]:
     # Long rows get larger blocks, and rounded losses tie.
     for loss in (random(2, 300), random(2, 2500).round()):
         positive = random.integers(20, *loss.shape) == 0
         yield differences("negative", *on_both_backends(hardest_negatives, loss, positive, 3))
 
 
-def multibox_loss(random: Sampler) -> Iterator[Deviation]:
+def check_multibox_loss(random: Sampler) -> Iterator[Deviation]:
     anchors, targets, values = _anchors(random), _targets(random), _CLASSES + 5
     with ops.backend("reference"):
         matched = match(targets, anchors, 0.4)
@@ -96,7 +96,7 @@ def multibox_loss(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(operator, maps)
 
 
-def task_aligned_assign(random: Sampler) -> Iterator[Deviation]:
+def check_task_aligned_assign(random: Sampler) -> Iterator[Deviation]:
     (offsets, logits, anchors), targets = _predictions(random), _targets(random)
     predicted = boxes.decode(offsets, anchors.to(offsets.dtype))
     allowed = _QUALITY_ROUNDINGS * torch.finfo(random.dtype).eps
@@ -108,7 +108,7 @@ def task_aligned_assign(random: Sampler) -> Iterator[Deviation]:
         yield Deviation("quality", error, allowed)
 
 
-def task_aligned_loss(random: Sampler) -> Iterator[Deviation]:
+def check_task_aligned_loss(random: Sampler) -> Iterator[Deviation]:
     (offsets, logits, anchors), targets = _predictions(random), _targets(random)
     table = logits.shape[:2]
     quality = (random.integers(64, *table) - 48).clamp(min=0) / 16
@@ -124,7 +124,7 @@ def task_aligned_loss(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(partial(operator, power=power), inputs)
 
 
-def batched_nms(random: Sampler) -> Iterator[Deviation]:
+def check_batched_nms(random: Sampler) -> Iterator[Deviation]:
     """Check NMS on scores that tie exactly or lie far apart, so that rounding decides nothing."""
     offsets, anchors = _whole_pixel_boxes(random)
     corners = boxes.decode(offsets, anchors)

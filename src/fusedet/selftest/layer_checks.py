@@ -16,7 +16,7 @@ _CHANNELS = (32, 21)
 _BATCH, _HEIGHT, _WIDTH = 4, 17, 15
 
 
-def batch_norm_act(random: Sampler) -> Iterator[Deviation]:
+def check_batch_norm_act(random: Sampler) -> Iterator[Deviation]:
     def training(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
         mean, var = torch.zeros_like(bias), torch.ones_like(bias)
         y = ops.batch_norm_act(x, mean, var, weight, bias, residual=residual)
@@ -38,7 +38,7 @@ def batch_norm_act(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(frozen, inputs | {"x": x})
 
 
-def basic_block(random: Sampler) -> Iterator[Deviation]:
+def check_basic_block(random: Sampler) -> Iterator[Deviation]:
     def training(x: Tensor, first: Tensor, second: Tensor, shortcut: Tensor) -> Tensor:
         bias = in_math_dtype(_off_the_kink(x, x.shape[1]))
         one, two = (ops.ConvNorm(f, None, None, bias=bias, padding=1) for f in (first, second))
@@ -66,7 +66,7 @@ def basic_block(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(frozen, inputs)
 
 
-def conv2d(random: Sampler) -> Iterator[Deviation]:
+def check_conv2d(random: Sampler) -> Iterator[Deviation]:
     # Under autocast the image is float32 and the filter is not, so these values suit every type.
     images = (random(2, 3, 35, 32) * 16).round() / 16
 
@@ -95,7 +95,7 @@ def conv2d(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(strided, deep)
 
 
-def batch_norm_relu_pool(random: Sampler) -> Iterator[Deviation]:
+def check_batch_norm_relu_pool(random: Sampler) -> Iterator[Deviation]:
     def operator(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return ops.batch_norm_relu_pool(x, None, None, weight, bias)
 
@@ -106,7 +106,7 @@ def batch_norm_relu_pool(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(operator, inputs | {"x": x})
 
 
-def depthwise_conv2d(random: Sampler) -> Iterator[Deviation]:
+def check_depthwise_conv2d(random: Sampler) -> Iterator[Deviation]:
     def operator(x: Tensor, small: Tensor, large: Tensor, uneven: Tensor, bias: Tensor) -> Tensor:
         results = [
             ops.depthwise_conv2d(x, weight, added, stride=stride, padding=1)
@@ -126,7 +126,7 @@ def depthwise_conv2d(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(operator, {name: random(*size) for name, size in shapes.items()})
 
 
-def spp(random: Sampler) -> Iterator[Deviation]:
+def check_spp(random: Sampler) -> Iterator[Deviation]:
     def operator(x: Tensor) -> Tensor:
         return _joined(*(ops.spp(x, 3, pooling_type) for pooling_type in ("max", "avg")))
 

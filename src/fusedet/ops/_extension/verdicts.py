@@ -23,29 +23,14 @@ import torch
 from fusedet import gpus
 from fusedet.cache import cache_root
 from fusedet.ops._extension.toolchain import KernelsUnavailableError
+from fusedet.ops.schemas import OPERATORS
 
 log = logging.getLogger(__name__)
 
-# Each passes or falls back as a whole. The simplest come first, in case the time runs out.
-OPERATORS = (
-    "batch_norm_act",
-    "basic_block",
-    "conv2d",
-    "batch_norm_relu_pool",
-    "render",
-    "multibox_match",
-    "multibox_mine",
-    "multibox_loss",
-    "task_aligned_assign",
-    "task_aligned_loss",
-    "batched_nms",
-    "depthwise_conv2d",
-    "spp",
-)
 # Stopping the last process takes a moment too, and all of it has to end within 30 s.
 SECONDS_IN_ALL, SECONDS_PER_OPERATOR = 28.0, 8.0
 _PATIENCE = 15
-_CHECKS = Path(__file__).parents[2] / "selftest"
+_PACKAGE = Path(__file__).parents[2]
 
 
 class Verdict(NamedTuple):
@@ -86,7 +71,7 @@ def _cache_file(library: Path, device: torch.device) -> Path:
     )
     # The library's folder is named after all that it was built from.
     digest = hashlib.sha256(repr((library.parent.name, hardware, torch.__version__)).encode())
-    for source in sorted(_CHECKS.glob("*.py")):
+    for source in [_PACKAGE / "ops" / "schemas.py", *sorted(_PACKAGE.glob("selftest/*.py"))]:
         digest.update(source.read_bytes())
     return cache_root() / "verdicts" / f"{device.type}-{digest.hexdigest()[:16]}.json"
 
@@ -115,7 +100,7 @@ def _check_in_one_process(
         arguments = map(str, (library, device, limit, report, *pending))
         try:
             ended = subprocess.run(
-                [sys.executable, "-P", "-m", "fusedet.selftest", *arguments],
+                [sys.executable, "-P", "-m", "fusedet.selftest.runner", *arguments],
                 env=os.environ | environment,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
