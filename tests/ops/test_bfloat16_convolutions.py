@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from fusedet import nn, ops
-from fusedet.ops._convolution import choice
+from fusedet.ops._convolution import algorithms
 from fusedet.ops._extension import builder, toolchain
 from fusedet.selftest.parity import relative_error, results_of
 from tests.ops import support
@@ -31,8 +31,10 @@ def pairs(*values):
 @pytest.fixture(params=["implicit_gemm", "winograd"])
 def method(request, monkeypatch, winograd_at_any_size):
     """The method of the 3x3 convolutions, whichever this CPU would choose."""
-    core = choice.Core.TILES if request.param == "implicit_gemm" else choice.Core.DOT_PRODUCTS
-    monkeypatch.setattr(choice, "core", lambda: core)
+    core = (
+        algorithms.Core.TILES if request.param == "implicit_gemm" else algorithms.Core.DOT_PRODUCTS
+    )
+    monkeypatch.setattr(algorithms, "core", lambda: core)
     return request.param
 
 
@@ -50,7 +52,7 @@ def method(request, monkeypatch, winograd_at_any_size):
 def test_small_integers_give_exact_results_at_any_geometry(
     target, monkeypatch, batch, inputs, outputs, sides, taps, geometry, need_x, seed
 ):
-    monkeypatch.setattr(choice, "core", lambda: choice.Core.TILES)
+    monkeypatch.setattr(algorithms, "core", lambda: algorithms.Core.TILES)
     assume(
         all(s + 2 * p > d * (k - 1) for s, k, _, p, d in zip(sides, taps, *geometry, strict=True))
     )
@@ -176,7 +178,7 @@ def test_it_compiles(method):
 def test_the_kernels_have_the_best_core_that_this_cpu_has():
     ops.resolve_backend("cpu")
     has = torch.cpu.get_capabilities().get
-    assert choice.core() == bool(has("avx512_bf16")) + bool(has("amx_bf16"))
+    assert algorithms.core() == bool(has("avx512_bf16")) + bool(has("amx_bf16"))
 
 
 @pytest.mark.slow

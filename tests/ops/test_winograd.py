@@ -6,12 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedet import nn, ops
-from fusedet.ops._convolution import winograd
 from fusedet.selftest.parity import relative_error, results_of
 from tests.ops import support
 from tests.ops.support import arranged, assert_parity, kernels_called, randn
 from tests.ops.test_basic_block import random_block
 from tests.targets import CPU_TARGETS
+
+# The documented bound in float32, relative to the largest value of a result.
+MAX_ERROR = 1e-4
 
 on_every_cpu_build = pytest.mark.parametrize("target", CPU_TARGETS, indirect=True)
 widths = st.sampled_from([16, 32, 48, 80])
@@ -90,7 +92,7 @@ def test_float32_error_at_real_sizes(shape):
         fused = results_of(same_size, inputs, upstream, "fused")
     exact = results_of(same_size, {k: v.double() for k, v in inputs.items()}, upstream, "reference")
     assert "winograd_backward" in called
-    assert max(relative_error(fused[name], exact[name]) for name in exact) < winograd.MAX_ERROR
+    assert max(relative_error(fused[name], exact[name]) for name in exact) < MAX_ERROR
 
 
 def test_the_variance_survives_a_far_off_mean(winograd_at_any_size):
@@ -124,7 +126,7 @@ def test_inference_follows_a_change_of_the_weights():
     block.conv2.weight.data *= 2
     fused = block(x)
     with ops.backend("reference"):
-        support.assert_near(fused, block(x), winograd.MAX_ERROR)
+        support.assert_near(fused, block(x), MAX_ERROR)
 
 
 @pytest.mark.parametrize("make", [nn.BasicBlock, partial(nn.ConvAct2d, kernel_size=3, padding=1)])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fusedet import ops
 from fusedet.nn import norm_state
-from fusedet.ops._convolution.convolution import checked_convolution
+from fusedet.ops._convolution.geometry import checked_convolution
 from fusedet.ops._norm.norm import check_settings
 from fusedet.ops._replay import replayed_when
 from fusedet.ops.tensors import Pair, as_pair, check_input, values_per_channel

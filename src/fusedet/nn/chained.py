@@ -13,11 +13,10 @@ from fusedet.nn.batch_norm_act import BatchNormAct2d
 from fusedet.nn.conv_act import ConvAct2d
 from fusedet.nn.depthwise_conv2d import DepthwiseConv2d
 from fusedet.ops import tensors
-from fusedet.ops._convolution.chain import Chain
-from fusedet.ops._convolution.conv_norm import Parameters
-from fusedet.ops._convolution.convolution import Convolution
+from fusedet.ops._convolution.chain import Chain, Parameters
+from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops._norm.norm import Statistics
-from fusedet.ops._replay import replayed
+from fusedet.ops._replay import run_or_replay
 from fusedet.ops.switch import use_kernels
 
 ConvAndNorm = Sequence[Any] | nn.Sequential
@@ -50,7 +49,7 @@ def chained(
     run = partial(_as_one_operator, pairs, len(layers), adds_input)
     if any(norm.training for _, norm in pairs):
         return run(x)
-    return replayed(tuple(module for pair in pairs for module in pair), run, x)
+    return run_or_replay(tuple(module for pair in pairs for module in pair), run, x)
 
 
 def _as_one_operator(pairs: Sequence[Any], depth: int, adds_input: bool, x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusedet.ops._norm import ranks
+from fusedet.ops._norm.norm import has_several_ranks
 from fusedet.ops.tensors import math_dtype, values_per_channel
 
 
@@ -52,7 +52,7 @@ def momentum_of(norm: nn.BatchNorm2d) -> float:
 
 def record_batch(norm: nn.BatchNorm2d, used: NormVectors, values_per_channel: int) -> None:
     """Increment `num_batches_tracked`, and copy back running statistics updated as copies."""
-    alone = values_per_channel == 1 and not (is_synchronized(norm) and ranks.are_several())
+    alone = values_per_channel == 1 and not (is_synchronized(norm) and has_several_ranks())
     if used.running_mean is None or alone:
         return
     if norm.num_batches_tracked is not None:

@@ -51,23 +51,25 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def replayed(owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs: Any) -> Tensor:
+def run_or_replay(
+    owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs: Any
+) -> Tensor:
     """`forward(*inputs)`, or a replay of its operators for earlier inputs of the same kind.
 
     `forward` may depend only on its tensors and on the `owners`' weights, and have no other effect.
     """
-    made = fixed_weights.active()
-    if made is None or torch.is_grad_enabled() or not _on_cpu_kernels(inputs):
+    cache = fixed_weights.active_cache()
+    if cache is None or torch.is_grad_enabled() or not _on_cpu_kernels(inputs):
         return forward(*inputs)
     if needs_derivative(*inputs):  # in forward mode, whose tangents a replay would drop
         return forward(*inputs)
     key = (owners, *((x.shape, x.stride(), x.dtype, convolution_dtype(x)) for x in inputs))
-    if key not in made:
+    if key not in cache:
         with _Recorder(inputs) as recorder:
             y = forward(*inputs)
-        made[key] = (recorder.calls, recorder.place_of(y))
+        cache[key] = (recorder.calls, recorder.place_of(y))
         return y
-    (calls, result), values = made[key], list(inputs)
+    (calls, result), values = cache[key], list(inputs)
     for operator, constants, keywords, slots in calls:
         arguments = constants.copy()
         for at, place in slots:
@@ -77,16 +79,16 @@ def replayed(owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs
 
 
 def replayed_when(is_frozen: Callable[[Any], bool]) -> Callable[[Forward], Forward]:
-    """Decorates a module's `forward`, which calls no other module, to be `replayed`."""
+    """Decorates a module's `forward`, which calls no other module, to be `run_or_replay`."""
 
     def decorate(forward: Forward) -> Forward:
         @functools.wraps(forward)
         def wrapper(module: Any, *inputs: Any, **named: Any) -> Tensor:
-            if fixed_weights.active() is None or named or not is_frozen(module):
+            if fixed_weights.active_cache() is None or named or not is_frozen(module):
                 return forward(module, *inputs, **named)
             if not type(module).__module__.startswith("fusedet."):  # A subclass may do anything.
                 return forward(module, *inputs)
-            return replayed((module,), functools.partial(forward, module), *inputs)
+            return run_or_replay((module,), functools.partial(forward, module), *inputs)
 
         return cast(Forward, wrapper)
 

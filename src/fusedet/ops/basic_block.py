@@ -6,9 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusedet.ops import tensors
-from fusedet.ops._convolution.chain import Chain
-from fusedet.ops._convolution.conv_norm import Parameters
-from fusedet.ops._convolution.convolution import checked_convolution
+from fusedet.ops._convolution.chain import Chain, Parameters
+from fusedet.ops._convolution.geometry import checked_convolution
 from fusedet.ops._norm.norm import Statistics
 from fusedet.ops.switch import use_kernels
 from fusedet.ops.tensors import Pair

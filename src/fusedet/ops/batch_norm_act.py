@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedet.ops import tensors
 from fusedet.ops._norm import norm
-from fusedet.ops._norm.norm import Normalized, Statistics, Upstream
+from fusedet.ops._norm.norm import PendingNorm, Statistics, UpstreamGrad
 from fusedet.ops.first_order import first_order_only
 from fusedet.ops.switch import use_kernels
 from fusedet.ops.tensors import channels_last
@@ -56,11 +56,13 @@ def batch_norm_act(
         return norm.reference_activation(y, act)
     with_mask = tensors.needs_backward(x, weight, bias, residual)
     residual = None if residual is None else channels_last(residual)
-    y = _Fused.apply(channels_last(x), weight, bias, residual, statistics, act, with_mask)
+    y = _FusedBatchNormAct.apply(
+        channels_last(x), weight, bias, residual, statistics, act, with_mask
+    )
     return tensors.in_layout_of(x, y)
 
 
-class _Fused(torch.autograd.Function):
+class _FusedBatchNormAct(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -72,7 +74,7 @@ class _Fused(torch.autograd.Function):
         act: str,
         with_mask: bool,
     ) -> Tensor:
-        main = norm.normalized(x, statistics, weight, bias)
+        main = norm.pending_norm(x, statistics, weight, bias)
         y, mask = norm.apply_norm(main, residual, act, with_mask)
         ctx.save_for_backward(mask, *main)
         ctx.statistics = statistics.for_backward()
@@ -83,9 +85,11 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         mask, *saved = ctx.saved_tensors
         _, need_weight, need_bias, need_residual = ctx.needs_input_grad[:4]
-        main, upstream = Normalized(*saved), Upstream(channels_last(dy), mask)
+        main, upstream = PendingNorm(*saved), UpstreamGrad(channels_last(dy), mask)
         if ctx.statistics.from_batch or need_weight or need_bias:
             upstream = norm.with_sums(upstream, main)
-        corrected = upstream._replace(sums=norm.correction(upstream.sums, ctx.statistics, dy.shape))
+        corrected = upstream._replace(
+            sums=norm.statistics_grad_sums(upstream.sums, ctx.statistics, dy.shape)
+        )
         dx, dresidual = norm.input_grad(corrected, main, need_residual)
         return dx, *norm.affine_grads(upstream.sums, main), dresidual, None, None, None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusedet.ops import tensors
 from fusedet.ops._norm import norm
-from fusedet.ops._norm.norm import Normalized, Statistics
+from fusedet.ops._norm.norm import PendingNorm, Statistics
 from fusedet.ops.first_order import first_order_only
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
@@ -38,10 +38,12 @@ def batch_norm_relu_pool(
         y = F.relu(norm.reference_norm(x, statistics, weight, bias), inplace=True)
         return F.max_pool2d(y, kernel_size=3, stride=2, padding=1)
     keep = tensors.needs_backward(x, weight, bias)
-    return tensors.in_layout_of(x, _Fused.apply(channels_last(x), weight, bias, statistics, keep))
+    return tensors.in_layout_of(
+        x, _FusedBatchNormReluPool.apply(channels_last(x), weight, bias, statistics, keep)
+    )
 
 
-class _Fused(torch.autograd.Function):
+class _FusedBatchNormReluPool(torch.autograd.Function):
     """Pools first, so that the norm, the ReLU and their gradient sums see only pooled values."""
 
     @staticmethod
@@ -53,7 +55,7 @@ class _Fused(torch.autograd.Function):
         statistics: Statistics,
         keep: bool,
     ) -> Tensor:
-        whole = norm.normalized(x, statistics, weight, bias)
+        whole = norm.pending_norm(x, statistics, weight, bias)
         picked, taps = kernels.max_pool_pick(x, whole.weight, keep)
         winners = whole._replace(x=picked)
         y, mask = norm.apply_norm(winners, None, "relu", keep)
@@ -65,11 +67,11 @@ class _Fused(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, taps, mask, *saved = ctx.saved_tensors
-        picked, stats, weight, _ = winners = Normalized(*saved)
+        picked, stats, weight, _ = winners = PendingNorm(*saved)
         sums, dpicked = kernels.batch_norm_grad_sums(channels_last(dy), mask, picked, stats, True)
         dx = None
         if ctx.needs_input_grad[0]:
             count = tensors.values_per_channel(x.shape)
-            correcting = norm.correction(sums, ctx.statistics, x.shape)
+            correcting = norm.statistics_grad_sums(sums, ctx.statistics, x.shape)
             dx = kernels.max_pool_grad_input(x, dpicked, taps, stats, weight, correcting, count)
         return dx, *norm.affine_grads(sums, winners), None, None

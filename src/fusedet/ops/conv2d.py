@@ -9,13 +9,12 @@ from torch import Tensor
 
 from fusedet.ops import tensors
 from fusedet.ops._convolution import direct, winograd
-from fusedet.ops._convolution.choice import filter_for, method_for
-from fusedet.ops._convolution.convolution import Convolution, checked_convolution
-from fusedet.ops._convolution.method import Method
+from fusedet.ops._convolution.algorithms import Algorithm, cast_filter, choose_algorithm
+from fusedet.ops._convolution.geometry import Convolution, checked_convolution
 from fusedet.ops._norm import norm
-from fusedet.ops._norm.norm import Upstream
+from fusedet.ops._norm.norm import UpstreamGrad
 from fusedet.ops.first_order import first_order_only
-from fusedet.ops.fixed_weights import made_once
+from fusedet.ops.fixed_weights import cached_for_filter
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
 from fusedet.ops.tensors import Pair, channels_last
@@ -54,15 +53,15 @@ def conv2d(
     if not use_kernels(x.device, "conv2d"):
         y = convolution.forward(x, tensors.autocast_filter(weight), bias)
         return norm.reference_activation(y, act)
-    method = method_for(convolution, x, x.shape, weight)
-    source, weight = channels_last(x), filter_for(method, weight)
+    algorithm = choose_algorithm(convolution, x, x.shape, weight)
+    source, weight = channels_last(x), cast_filter(algorithm, weight)
     if _takes_blocks(convolution, x) and not tensors.needs_derivative(x):
         convolution, source, weight = _in_blocks(convolution, source, weight)
     if bias is not None:
         bias = bias.to(tensors.math_dtype(weight.dtype)).contiguous()
     with_mask = act != "identity" and tensors.needs_backward(x, weight, bias)
     source = source.to(tensors.convolution_dtype(x))
-    y = _Fused.apply(source, weight, bias, convolution, method, act, with_mask)
+    y = _FusedConv2d.apply(source, weight, bias, convolution, algorithm, act, with_mask)
     return tensors.in_layout_of(x, y)
 
 
@@ -94,7 +93,7 @@ def _in_blocks(
     return Convolution((1, 1), (0, 0), (1, 1), groups=1), blocks, weight
 
 
-class _Fused(torch.autograd.Function):
+class _FusedConv2d(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -102,16 +101,16 @@ class _Fused(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         convolution: Convolution,
-        method: Method | None,
+        algorithm: Algorithm | None,
         act: str,
         with_mask: bool,
     ) -> Tensor:
-        if method is not None:
+        if algorithm is not None:
             relu = act == "relu" and not with_mask
-            transformed = made_once(
-                weight, [bias], partial(method.transformed, weight, bias=bias), method.name
+            packed = cached_for_filter(
+                weight, [bias], partial(algorithm.pack, weight, bias=bias), algorithm.name
             )
-            y = method.forward(x, transformed, relu=relu)
+            y = algorithm.forward(x, packed, relu=relu)
             bias, act = None, "identity" if relu else act
         else:
             y = direct.forward(convolution, x, weight)
@@ -119,7 +118,7 @@ class _Fused(torch.autograd.Function):
         if bias is not None or act != "identity":
             mask = kernels.bias_act_(y, bias, norm.ACTIVATIONS.index(act), with_mask)
         ctx.save_for_backward(x, weight, mask if with_mask else None)
-        ctx.convolution, ctx.method = convolution, method
+        ctx.convolution, ctx.algorithm = convolution, algorithm
         return y
 
     @staticmethod
@@ -131,9 +130,9 @@ class _Fused(torch.autograd.Function):
         if need_bias or mask is not None:
             sums, masked = kernels.batch_norm_grad_sums(dy, mask, None, None, mask is not None)
             dy, dbias = dy if mask is None else masked, sums[0] if need_bias else None
-        if ctx.method is not None:
-            dsource, dweight = ctx.method.backward(
-                Upstream(dy), None, x, weight, need_x, need_weight
+        if ctx.algorithm is not None:
+            dsource, dweight = ctx.algorithm.backward(
+                UpstreamGrad(dy), None, x, weight, need_x, need_weight
             )
             dx = None if dsource is None else dsource.dy
         else:

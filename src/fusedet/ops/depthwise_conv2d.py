@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusedet.ops import tensors
 from fusedet.ops._convolution import direct
-from fusedet.ops._convolution.convolution import Convolution, checked_convolution
+from fusedet.ops._convolution.geometry import Convolution, checked_convolution
 from fusedet.ops.first_order import first_order_only
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
@@ -47,11 +47,13 @@ def depthwise_conv2d(
 
     if not use_kernels(x.device, "depthwise_conv2d"):
         return convolution.forward(x, weight, bias)
-    y = _Fused.apply(channels_last(x), weight.contiguous(), tensors.dense(bias), convolution)
+    y = _FusedDepthwiseConv2d.apply(
+        channels_last(x), weight.contiguous(), tensors.dense(bias), convolution
+    )
     return tensors.in_layout_of(x, y)
 
 
-class _Fused(torch.autograd.Function):
+class _FusedDepthwiseConv2d(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, convolution: Convolution

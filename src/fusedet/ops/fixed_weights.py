@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-Made = TypeVar("Made")
+Value = TypeVar("Value")
 
 _thread = threading.local()
 
@@ -21,7 +21,7 @@ class FixedWeights:
     """
 
     def __init__(self) -> None:
-        self._made: dict[object, Any] = {}
+        self._cache: dict[object, Any] = {}
 
     def __enter__(self) -> None:
         vars(_thread).setdefault("entered", []).append(self)
@@ -30,31 +30,31 @@ class FixedWeights:
         _thread.entered.pop()
 
 
-def active() -> dict[object, Any] | None:
+def active_cache() -> dict[object, Any] | None:
     """The cache of the innermost `FixedWeights` on this thread, unless torch is compiling."""
     if torch.compiler.is_compiling() or not getattr(_thread, "entered", None):
         return None
-    made: dict[object, Any] = _thread.entered[-1]._made
-    return made
+    cache: dict[object, Any] = _thread.entered[-1]._cache
+    return cache
 
 
 def is_fixed(filter_: Tensor) -> bool:
     """Whether what is made of this filter is kept. Any but a parameter may be a temporary."""
-    return isinstance(filter_, torch.nn.Parameter) and active() is not None
+    return isinstance(filter_, torch.nn.Parameter) and active_cache() is not None
 
 
-def made_once(
-    filter_: Tensor, others: Sequence[Tensor | None], make: Callable[[], Made], kind: object = None
-) -> Made:
+def cached_for_filter(
+    filter_: Tensor, others: Sequence[Tensor | None], make: Callable[[], Value], kind: object = None
+) -> Value:
     """Return `make()`, cached in the active `FixedWeights`. It may depend only on these tensors.
 
     `kind` tells apart the things that are made of one filter.
     """
-    made, sources = active(), (filter_, *others)
-    if made is None or not is_fixed(filter_):
+    cache, sources = active_cache(), (filter_, *others)
+    if cache is None or not is_fixed(filter_):
         return make()
-    kept = made.get((id(filter_), kind))
+    kept = cache.get((id(filter_), kind))
     if kept is None or list(map(id, kept[0])) != list(map(id, sources)):
-        kept = made[id(filter_), kind] = (sources, make())
-    result: Made = kept[1]
+        kept = cache[id(filter_), kind] = (sources, make())
+    result: Value = kept[1]
     return result

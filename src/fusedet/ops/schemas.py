@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fusedet.ops._convolution.convolution import Convolution
+from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops.tensors import FLOAT_DTYPES, math_dtype, values_per_channel
 
 Fake = TypeVar("Fake", bound=Callable[..., Any])

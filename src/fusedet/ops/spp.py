@@ -29,7 +29,7 @@ def spp(x: Tensor, pyramid_height: int = 3, pooling_type: str = "max") -> Tensor
     check_settings(pyramid_height, pooling_type)
     maximum = pooling_type == "max"
     if use_kernels(x.device, "spp"):
-        y: Tensor = _Fused.apply(tensors.channels_last(x), pyramid_height, maximum)
+        y: Tensor = _FusedSPP.apply(tensors.channels_last(x), pyramid_height, maximum)
         return y
     levels = [_reference_level(x, 2**level, maximum).flatten(1) for level in range(pyramid_height)]
     return torch.cat(levels, dim=1)
@@ -81,7 +81,7 @@ def _reference_level(x: Tensor, bins: int, maximum: bool) -> Tensor:
     return (F.avg_pool2d(padded, size, divisor_override=1) / pixels.clamp(min=1)).to(x.dtype)
 
 
-class _Fused(torch.autograd.Function):
+class _FusedSPP(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, levels: int, maximum: bool) -> Tensor:
         y: Tensor

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from fusedet.ops.fixed_weights import made_once
+from fusedet.ops.fixed_weights import cached_for_filter
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -63,7 +63,7 @@ def autocast_filter(filter_: Tensor) -> Tensor:
     """The filter as a convolution casts it. Under `FixedWeights`, the CPU casts it once."""
     dtype = convolution_dtype(filter_)
     if dtype != filter_.dtype and filter_.device.type == "cpu" and not torch.is_grad_enabled():
-        return made_once(filter_, (), partial(filter_.to, dtype), kind=dtype)
+        return cached_for_filter(filter_, (), partial(filter_.to, dtype), kind=dtype)
     return filter_.to(dtype)
 
 

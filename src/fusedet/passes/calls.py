@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fusedet import ops
 from fusedet.nn import norm_state
 from fusedet.ops import tensors
-from fusedet.ops._convolution.convolution import Convolution
+from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops._norm.norm import MAX_EPS, reference_activation
 from fusedet.ops.spp import windows
 from fusedet.ops.tensors import FLOAT_DTYPES, Pair

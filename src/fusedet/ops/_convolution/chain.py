@@ -1,4 +1,4 @@
-"""Convolutions in a row, each with its norm and a ReLU between them, as one autograd node."""
+"""A chain of convolutions, each with its batch norm and a ReLU between, as one autograd node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,15 +8,43 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedet.ops import tensors
-from fusedet.ops._convolution import conv_norm
-from fusedet.ops._convolution.choice import filter_for, method_for
-from fusedet.ops._convolution.conv_norm import Layer, Needs, Parameters
-from fusedet.ops._convolution.convolution import Convolution
-from fusedet.ops._convolution.method import Source
+from fusedet.ops._convolution import direct
+from fusedet.ops._convolution.algorithms import (
+    Algorithm,
+    PackedFilter,
+    Source,
+    cast_filter,
+    choose_algorithm,
+)
+from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops._norm import norm
-from fusedet.ops._norm.norm import Normalized, Statistics, Upstream
+from fusedet.ops._norm.norm import PendingNorm, Statistics, UpstreamGrad
 from fusedet.ops.first_order import first_order_only
+from fusedet.ops.fixed_weights import cached_for_filter, is_fixed
+from fusedet.ops.schemas import kernels, odd_pitch
 from fusedet.ops.tensors import channels_last, dense
+
+
+class Layer(NamedTuple):
+    """The settings of a convolution and its norm. Autograd needs the `Parameters` separately."""
+
+    convolution: Convolution
+    statistics: Statistics
+    algorithm: Algorithm | None = None
+
+
+class Parameters(NamedTuple):
+    filter: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class NeedsGrad(NamedTuple):
+    """Which gradients are wanted."""
+
+    source: bool
+    filter: bool
+    affine: bool
 
 
 class Plan(NamedTuple):
@@ -54,9 +82,9 @@ class Chain:
         convolution.check_filter(f"{name}.filter", filter_, self.x, shape[1])
         output = convolution.output_shape(f"{name}.filter", shape, filter_)
         statistics = norm.checked_statistics(f"{name}.", self.x, output, asked, weight, bias)
-        method = method_for(convolution, self.x, shape, filter_) if self.fused else None
-        self.layers.append(Layer(convolution, statistics, method))
-        self.parameters += (filter_for(method, filter_), dense(weight), dense(bias))
+        algorithm = choose_algorithm(convolution, self.x, shape, filter_) if self.fused else None
+        self.layers.append(Layer(convolution, statistics, algorithm))
+        self.parameters += (cast_filter(algorithm, filter_), dense(weight), dense(bias))
         return output
 
     def run(
@@ -71,7 +99,7 @@ class Chain:
         x, plan = self.x, Plan(self.layers, depth, act, adds_input, observe_hidden, hidden_act)
         if not self.fused:
             return _reference(plan, x, self.parameters)
-        run = _Fused.apply if tensors.needs_derivative(x, *self.parameters) else _infer
+        run = _FusedChain.apply if tensors.needs_derivative(x, *self.parameters) else _infer
         return tensors.in_layout_of(x, run(plan, channels_last(x), *self.parameters))
 
 
@@ -104,33 +132,35 @@ def _reference(plan: Plan, x: Tensor, parameters: Sequence[Any]) -> Tensor:
 def _infer(plan: Plan, x: Tensor, *parameters: Any) -> Tensor:
     pairs, hidden = _paired(plan, parameters), x
     for pair in pairs[: plan.depth - 1]:
-        hidden = conv_norm.infer(*pair, hidden, None, plan.hidden_act)
+        hidden = _layer_infer(*pair, hidden, None, plan.hidden_act)
         if plan.observe_hidden is not None:
             plan.observe_hidden(hidden)
     residual: Source | None = x if plan.adds_input else None
     for layer, own in pairs[plan.depth :]:
-        if layer.method is None:
-            residual = conv_norm.forward(layer, own, x)
+        if layer.algorithm is None:
+            residual = _layer_forward(layer, own, x)
         else:
-            residual = conv_norm.infer(layer, own, x, None, "identity")
-    return conv_norm.infer(*pairs[plan.depth - 1], hidden, residual, plan.act)
+            residual = _layer_infer(layer, own, x, None, "identity")
+    return _layer_infer(*pairs[plan.depth - 1], hidden, residual, plan.act)
 
 
-class _Fused(torch.autograd.Function):
+class _FusedChain(torch.autograd.Function):
     """Saves only `x`, the convolutions' outputs and a ReLU bit mask, and recomputes the rest."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, x: Tensor, *parameters: Any) -> Tensor:
-        outputs: list[Normalized] = []
+        outputs: list[PendingNorm] = []
         for index, pair in enumerate(_paired(plan, parameters)):
             hidden = outputs[-1] if 0 < index < plan.depth else None
             if hidden is not None and plan.observe_hidden is not None:
-                plan.observe_hidden(conv_norm.activated(hidden))
-            outputs.append(conv_norm.forward(*pair, x if hidden is None else hidden))
+                plan.observe_hidden(_materialize(hidden))
+            outputs.append(_layer_forward(*pair, x if hidden is None else hidden))
         residual = outputs[-1] if len(outputs) > plan.depth else x if plan.adds_input else None
         y, mask = norm.apply_norm(outputs[plan.depth - 1], residual, plan.act, with_mask=True)
         ctx.save_for_backward(x, mask, *parameters[::3], *(t for part in outputs for t in part))
-        ctx.layers = [Layer(conv, own.for_backward(), method) for conv, own, method in plan.layers]
+        ctx.layers = [
+            Layer(conv, own.for_backward(), algorithm) for conv, own, algorithm in plan.layers
+        ]
         ctx.depth, ctx.adds_input = plan.depth, plan.adds_input
         return y
 
@@ -140,18 +170,20 @@ class _Fused(torch.autograd.Function):
         x, mask, *saved = ctx.saved_tensors
         need_x, *need_parameters = ctx.needs_input_grad[1:]
         filters, rest = saved[: len(ctx.layers)], saved[len(ctx.layers) :]
-        outputs = [Normalized(*rest[start : start + 4]) for start in range(0, len(rest), 4)]
+        outputs = [PendingNorm(*rest[start : start + 4]) for start in range(0, len(rest), 4)]
         grads: list[Tensor | None] = [None] * len(need_parameters)
 
-        def through(index: int, upstream: Upstream, source: Any, added: Upstream | None) -> Any:
+        def through(
+            index: int, upstream: UpstreamGrad, source: Any, added: UpstreamGrad | None
+        ) -> Any:
             need_filter, *need_affine = need_parameters[3 * index : 3 * index + 3]
-            needs = Needs(need_x or source is not x, need_filter, any(need_affine))
-            dsource, grads[3 * index : 3 * index + 3] = conv_norm.backward(
+            needs = NeedsGrad(need_x or source is not x, need_filter, any(need_affine))
+            dsource, grads[3 * index : 3 * index + 3] = _layer_backward(
                 ctx.layers[index], needs, upstream, outputs[index], source, filters[index], added
             )
             return dsource
 
-        upstream = dhidden = Upstream(channels_last(dy), mask)
+        upstream = dhidden = UpstreamGrad(channels_last(dy), mask)
         for index in range(ctx.depth - 1, 0, -1):
             dhidden = through(index, dhidden, outputs[index - 1], None)
         around = upstream if ctx.adds_input else None
@@ -159,3 +191,108 @@ class _Fused(torch.autograd.Function):
             around = through(ctx.depth, upstream, x, None)
         dx = through(0, dhidden, x, around)
         return None, dx.dy if need_x else None, *grads
+
+
+def _materialize(source: Source) -> Tensor:
+    if isinstance(source, PendingNorm):
+        return norm.apply_norm(source, None, "relu", with_mask=False)[0]
+    return source
+
+
+def _layer_forward(layer: Layer, parameters: Parameters, source: Source) -> PendingNorm:
+    """Run the convolution, and return its output with the norm that is still to be applied."""
+    convolution, statistics, algorithm = layer
+    filter_, weight, bias = parameters
+    if algorithm is None:
+        output = direct.forward(convolution, _materialize(source), filter_)
+    elif statistics.suits_one_kernel():
+        output, stats = algorithm.forward_with_stats(source, algorithm.pack(filter_), statistics)
+        return PendingNorm(output, stats, weight, bias)
+    else:
+        output = algorithm.forward(source, algorithm.pack(filter_))
+    return norm.pending_norm(output, statistics, weight, bias)
+
+
+def _layer_infer(
+    layer: Layer, parameters: Parameters, x: Tensor, residual: Source | None, act: str = "relu"
+) -> Tensor:
+    """Compute `act(norm(convolution(x)) + residual)` without saving anything for backward."""
+    (convolution, statistics, algorithm), (filter_, weight, bias) = layer, parameters
+    if algorithm is None:
+        in_one_kernel = is_fixed(filter_) and direct.is_matrix_product(convolution, x, filter_)
+    else:
+        in_one_kernel = act != "relu6"
+    if statistics.from_batch or not in_one_kernel:
+        return norm.apply_norm(
+            _layer_forward(layer, parameters, x), residual, act, with_mask=False
+        )[0]
+    if isinstance(residual, PendingNorm):
+        residual = norm.apply_norm(residual, None, "identity", with_mask=False)[0]
+    if algorithm is None:
+        return _infer_product(statistics, parameters, x, residual, act)
+
+    def fold() -> PackedFilter:
+        stats = norm.frozen_stats(filter_, statistics, channels=len(filter_))
+        return algorithm.pack(filter_, stats, weight, bias)
+
+    folded = cached_for_filter(filter_, (weight, bias, *statistics[:2]), fold, algorithm.name)
+    return algorithm.forward(x, folded, residual, relu=act == "relu")
+
+
+def _infer_product(
+    statistics: Statistics, parameters: Parameters, x: Tensor, residual: Tensor | None, act: str
+) -> Tensor:
+    """A 1x1 convolution with a fixed filter, which is transposed once, in one pass."""
+    filter_, weight, bias = parameters
+    outputs = len(filter_)
+
+    def transposed() -> Tensor:
+        return F.pad(filter_.detach().flatten(1).T, (0, odd_pitch(outputs) - outputs)).contiguous()
+
+    matrix = cached_for_filter(filter_, (), transposed, "pointwise")
+    stats = norm.frozen_stats(filter_, statistics, outputs)
+    y: Tensor = kernels.pointwise_infer(
+        x,
+        channels_last(filter_),
+        matrix,
+        stats,
+        weight,
+        bias,
+        residual,
+        norm.ACTIVATIONS.index(act),
+    )
+    return y
+
+
+def _layer_backward(
+    layer: Layer,
+    needs: NeedsGrad,
+    upstream: UpstreamGrad,
+    output: PendingNorm,
+    source: Source,
+    filter_: Tensor,
+    added: UpstreamGrad | None = None,
+) -> tuple[UpstreamGrad | None, list[Tensor | None]]:
+    """Return the gradient of `source` plus `added`, and the gradients of the `Parameters`."""
+    convolution, statistics, algorithm = layer
+    if upstream.sums is None and (statistics.from_batch or needs.affine):
+        upstream = norm.with_sums(upstream, output)
+    affine_grads = norm.affine_grads(upstream.sums, output)
+    upstream = upstream._replace(
+        sums=norm.statistics_grad_sums(upstream.sums, statistics, output.x.shape)
+    )
+
+    if algorithm is not None:
+        grads = algorithm.backward(upstream, output, source, filter_, *needs[:2], added)
+        return grads.source, [grads.filter, *affine_grads]
+    mask = None
+    if isinstance(source, PendingNorm):
+        source, mask = norm.apply_norm(source, None, "relu", with_mask=True)
+    dy, _ = norm.input_grad(upstream, output)
+    dx, dfilter = direct.backward(convolution, dy, source, filter_, *needs[:2])
+    if dx is not None and added is not None:
+        if added.mask is None:
+            dx += added.dy
+        else:
+            kernels.add_masked_grad_(dx, added.dy, added.mask)
+    return None if dx is None else UpstreamGrad(dx, mask), [dfilter, *affine_grads]

@@ -1,35 +1,19 @@
-"""3x3 convolutions on the CPU by Winograd's F(4x4, 3x3), which needs a quarter of the products."""
+"""When a 3x3 convolution on the CPU uses Winograd's F(4x4, 3x3), with a quarter of the products."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from fusedet.ops import tensors
-from fusedet.ops._convolution.convolution import Convolution
-from fusedet.ops._convolution.method import Grads, Method, Source, Transformed
-from fusedet.ops._norm.norm import Normalized
+from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops.fixed_weights import is_fixed
 
-__all__ = ["Grads", "Source", "Transformed"]
-
 CHANNEL_MULTIPLE = 16
-MAX_ERROR = 1e-4
-"""The error bound in float32, relative to the largest value of a result."""
-
-METHOD = Method("winograd")
-transformed, backward = METHOD.transformed, METHOD.backward
-forward, forward_with_stats = METHOD.forward, METHOD.forward_with_stats
 
 _SAME_SIZE = Convolution(stride=(1, 1), padding=(1, 1), dilation=(1, 1), groups=1)
 _MIN_PIXELS = 512
 _FIXED_GAIN = 8
 _MIN_CHANNEL_PAIRS = 64 * 64
-
-
-def suits(convolution: Convolution, source: Source, filter_: Tensor) -> bool:
-    """Whether the Winograd kernels take this in full precision, and are faster than PyTorch's."""
-    x = source.x if isinstance(source, Normalized) else source
-    return tensors.suits_cpu_products(x, filter_) and fits(convolution, x.shape, filter_)
 
 
 def fits(

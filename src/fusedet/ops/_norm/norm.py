@@ -1,13 +1,16 @@
-"""Batch norm's argument checks, reference, and the forward and backward steps of its kernels."""
+"""Batch norm's argument checks, its reference, and its kernels' forward and backward steps.
+
+Each also works with statistics that are synchronised over torch.distributed's ranks.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedet.ops._norm import ranks
 from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import check_tensor, dense, math_dtype, values_per_channel
 
@@ -39,7 +42,7 @@ class Statistics(NamedTuple):
         return self._replace(running_mean=None, running_var=None)
 
 
-class Normalized(NamedTuple):
+class PendingNorm(NamedTuple):
     """A channels-last tensor and the norm to apply to it. `stats` is [2, C]: mean, invstd."""
 
     x: Tensor
@@ -48,7 +51,7 @@ class Normalized(NamedTuple):
     bias: Tensor | None
 
 
-class Upstream(NamedTuple):
+class UpstreamGrad(NamedTuple):
     """The gradient of a norm's result: channels-last `dy` where the bit mask is set, if any."""
 
     dy: Tensor
@@ -86,7 +89,7 @@ def checked_statistics(
             check_tensor(prefix + name, vector, shape[1:2], math_dtype(like.dtype), like.device)
     if (mean is None) != (var is None):
         raise ValueError(f"{prefix}running_mean and running_var go together, got only one")
-    if from_batch and synchronized and ranks.are_several():
+    if from_batch and synchronized and has_several_ranks():
         return asked
     count = values_per_channel(shape)
     if mean is None and (count == 1 or not from_batch):
@@ -129,7 +132,7 @@ def _synchronized_reference(
 def _synchronized_stats(mean: Tensor, var: Tensor, count: int, statistics: Statistics) -> Tensor:
     """Merge all ranks' moments into [2, C] mean and invstd, and update the running statistics."""
     dtype = mean.dtype
-    mean, var, total = ranks.merged_moments(mean, var, count)
+    mean, var, total = _all_reduce_moments(mean, var, count)
     unbiased = var * total / (total - 1).clamp(min=1)
     for running, value in zip(statistics[:2], (mean, unbiased), strict=True):
         if running is not None:
@@ -143,9 +146,9 @@ def reference_activation(y: Tensor, act: str) -> Tensor:
     return F.relu(y, inplace=True) if act == "relu" else F.relu6(y, inplace=True)
 
 
-def normalized(
+def pending_norm(
     x: Tensor, statistics: Statistics, weight: Tensor | None, bias: Tensor | None
-) -> Normalized:
+) -> PendingNorm:
     """Pair channels-last `x` with its mean and invstd, and update the running statistics."""
     mean, var, from_batch, momentum, eps, synchronized = statistics
     if not from_batch:
@@ -167,7 +170,7 @@ def normalized(
         stats = kernels.batch_norm_stats(x, dense_mean, dense_var, momentum, eps)
         mean.copy_(dense_mean)
         var.copy_(dense_var)
-    return Normalized(x, stats, dense(weight), dense(bias))
+    return PendingNorm(x, stats, dense(weight), dense(bias))
 
 
 def frozen_stats(like: Tensor, statistics: Statistics, channels: int) -> Tensor:
@@ -179,31 +182,33 @@ def frozen_stats(like: Tensor, statistics: Statistics, channels: int) -> Tensor:
 
 
 def apply_norm(
-    main: Normalized, residual: Normalized | Tensor | None, act: str, with_mask: bool
+    main: PendingNorm, residual: PendingNorm | Tensor | None, act: str, with_mask: bool
 ) -> tuple[Tensor, Tensor | None]:
     """`act(main + residual)` in one pass, and the bit mask of where its gradient flows."""
-    added = residual if isinstance(residual, Normalized) else (residual, None, None, None)
+    added = residual if isinstance(residual, PendingNorm) else (residual, None, None, None)
     with_mask = with_mask and act != "identity"
     y, mask = kernels.batch_norm_apply(*main, *added, ACTIVATIONS.index(act), with_mask)
     return y, mask if with_mask else None
 
 
-def with_sums(upstream: Upstream, norm: Normalized) -> Upstream:
+def with_sums(upstream: UpstreamGrad, norm: PendingNorm) -> UpstreamGrad:
     sums, _ = kernels.batch_norm_grad_sums(upstream.dy, upstream.mask, norm.x, norm.stats, False)
     return upstream._replace(sums=sums)
 
 
-def correction(sums: Tensor | None, statistics: Statistics, shape: Sequence[int]) -> Tensor | None:
+def statistics_grad_sums(
+    sums: Tensor | None, statistics: Statistics, shape: Sequence[int]
+) -> Tensor | None:
     """The gradient sums that backward needs for the batch statistics of an input of `shape`.
 
     None if the statistics were constants.
     """
     if sums is None or not statistics.from_batch:
         return None
-    return ranks.own_share(sums, values_per_channel(shape)) if statistics.synchronized else sums
+    return _all_reduce_sums(sums, values_per_channel(shape)) if statistics.synchronized else sums
 
 
-def affine_grads(sums: Tensor | None, norm: Normalized) -> tuple[Tensor | None, Tensor | None]:
+def affine_grads(sums: Tensor | None, norm: PendingNorm) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of the weight and the bias."""
     return (
         None if sums is None or norm.weight is None else sums[1],
@@ -212,7 +217,7 @@ def affine_grads(sums: Tensor | None, norm: Normalized) -> tuple[Tensor | None, 
 
 
 def input_grad(
-    upstream: Upstream, norm: Normalized, need_residual: bool = False
+    upstream: UpstreamGrad, norm: PendingNorm, need_residual: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of `x` and of the residual. Without sums, the statistics count as constants."""
     dy, mask, sums = upstream
@@ -220,3 +225,37 @@ def input_grad(
     count = values_per_channel(dy.shape)
     dx, masked = kernels.batch_norm_grad_input(dy, mask, *norm[:3], sums, count, write_residual)
     return dx, masked if write_residual else dy if need_residual else None
+
+
+def has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _all_reduce_moments(mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, biased variance and count of all ranks' values, in float64 and differentiable."""
+    mean, var = mean.double(), var.double()
+    own = count * torch.stack((torch.ones_like(mean), mean, var + mean.square()))
+    total, first, second = _SumOverRanks.apply(own)
+    mean = first / total.clamp(min=1)
+    return mean, (second / total.clamp(min=1) - mean.square()).clamp(min=0), total
+
+
+def _all_reduce_sums(sums: Tensor, count: int) -> Tensor:
+    """Sum over ranks and scale to this rank's `count`, so the host need not read the total."""
+    totals = _SumOverRanks.apply(
+        torch.cat((sums.double(), sums.new_full((1, sums.shape[1]), count, dtype=torch.float64)))
+    )
+    return (totals[:-1] * (count / totals[-1].clamp(min=1))).to(sums.dtype)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor) -> Tensor:
+        total = own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        total: Tensor = _SumOverRanks.apply(upstream)
+        return total

@@ -19,11 +19,6 @@ class Convolution(NamedTuple):
     dilation: Pair
     groups: int
 
-    def checked_filter(self, name: str, weight: Tensor, x: Tensor, channels: int) -> Tensor:
-        """Validate `weight` for an input like `x` with `channels`, and apply autocast to it."""
-        self.check_filter(name, weight, x, channels)
-        return tensors.autocast_filter(weight)
-
     def check_filter(self, name: str, weight: Tensor, x: Tensor, channels: int) -> None:
         tensors.check_input(name, weight, ranks=(4,))
         outputs, _, height, width = weight.shape

@@ -1,0 +1,159 @@
+"""Winograd and implicit GEMM, the CPU's convolutions with fused norms, and the choice of one."""
+
+import functools
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedet.ops import tensors
+from fusedet.ops._convolution import winograd
+from fusedet.ops._convolution.geometry import Convolution
+from fusedet.ops._norm.norm import PendingNorm, Statistics, UpstreamGrad
+from fusedet.ops.schemas import kernels
+from fusedet.ops.tensors import Pair, channels_last, values_per_channel
+
+# Past this stride, padding or dilation, most of what implicit GEMM stages would be waste.
+_MAX_SETTING = 8
+
+Source = Tensor | PendingNorm
+"""A convolution's input. A `PendingNorm` stands for its ReLU, which is applied as it is read."""
+
+
+class PackedFilter(NamedTuple):
+    filter: Tensor
+    packed: Tensor
+    """The filter as the kernels take it."""
+    stats: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Grads(NamedTuple):
+    source: UpstreamGrad | None
+    filter: Tensor | None
+
+
+class Algorithm(NamedTuple):
+    """One family of raw operators. Its filters are in the type that the input is computed in."""
+
+    name: str
+    geometry: tuple[Pair, ...] = ()
+
+    def pack(
+        self,
+        filter_: Tensor,
+        stats: Tensor | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> PackedFilter:
+        """Prepare a filter, folding in a batch norm or just a bias."""
+        filter_ = channels_last(filter_)
+        packed = getattr(kernels, f"{self.name}_filter")(filter_, stats, weight)
+        return PackedFilter(filter_, packed, stats, weight, bias)
+
+    def forward(
+        self,
+        source: Source,
+        filter_: PackedFilter,
+        residual: Tensor | None = None,
+        relu: bool = False,
+    ) -> Tensor:
+        """Run the convolution, then add the optional residual and apply the optional ReLU."""
+        return self._forward(source, filter_, residual, relu, False, None, None, 0.0, 0.0)[0]
+
+    def forward_with_stats(
+        self, source: Source, filter_: PackedFilter, statistics: Statistics
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output and its batch statistics, and update the running statistics."""
+        mean, var, _, momentum, eps, _ = statistics
+        return self._forward(source, filter_, None, False, True, mean, var, momentum, eps)
+
+    def backward(
+        self,
+        upstream: UpstreamGrad,
+        output: PendingNorm | None,
+        source: Source,
+        filter_: Tensor,
+        need_source: bool,
+        need_filter: bool,
+        added: UpstreamGrad | None = None,
+    ) -> Grads:
+        """Compute the source and filter gradients, going back through `output`'s norm, if any.
+
+        `added` is the source's gradient from another branch, and is added to the result.
+        """
+        dy, mask, sums = upstream
+        dx, dfilter, source_sums = getattr(kernels, f"{self.name}_backward")(
+            *_parts(source),
+            channels_last(filter_),
+            dy,
+            mask,
+            *((None, None, None) if output is None else output[:3]),
+            sums,
+            values_per_channel(dy.shape),
+            *((None, None) if added is None else added[:2]),
+            need_source,
+            need_filter,
+            *self.geometry,
+        )
+        dsource = UpstreamGrad(dx, None, source_sums if isinstance(source, PendingNorm) else None)
+        return Grads(dsource if need_source else None, dfilter if need_filter else None)
+
+    def _forward(
+        self, source: Source, filter_: PackedFilter, *ending: object
+    ) -> tuple[Tensor, Tensor]:
+        operator = getattr(kernels, f"{self.name}_forward")
+        y, stats = operator(*_parts(source), *filter_, *ending, *self.geometry)
+        return y, stats
+
+
+def _parts(source: Source) -> tuple[Tensor | None, ...]:
+    return source if isinstance(source, PendingNorm) else (source, None, None, None)
+
+
+class Core(IntEnum):
+    """The instructions that multiply bfloat16, as in the kernels' `Core`."""
+
+    PORTABLE = 0
+    DOT_PRODUCTS = 1
+    TILES = 2
+
+
+@functools.cache
+def core() -> Core:
+    """The core of the CPU's kernels, which must be loaded."""
+    return Core(int(kernels.implicit_gemm_core(torch.empty(0, device="cpu"))))
+
+
+@torch.compiler.assume_constant_result
+def _has_tiles() -> bool:
+    return core() == Core.TILES
+
+
+def choose_algorithm(
+    convolution: Convolution, like: Tensor, shape: Sequence[int], filter_: Tensor
+) -> Algorithm | None:
+    """The algorithm for an input of `shape` and of `like`'s kind. None leaves it to `direct`."""
+    dtype = tensors.convolution_dtype(like)
+    empty = 0 in shape or filter_.numel() == 0
+    if tensors.kernel_family(like) != "cpu" or dtype == torch.float16 or empty:
+        return None
+    in_bfloat16 = dtype == torch.bfloat16
+    # AMX multiplies faster than Winograd transforms.
+    on_tiles = in_bfloat16 and _has_tiles()
+    if winograd.fits(convolution, shape, filter_, in_bfloat16) and not on_tiles:
+        return Algorithm("winograd")
+    geometry = convolution[:3]
+    if in_bfloat16 and convolution.groups == 1 and max(map(max, geometry)) <= _MAX_SETTING:
+        return Algorithm("implicit_gemm", geometry)
+    return None
+
+
+def cast_filter(algorithm: Algorithm | None, filter_: Tensor) -> Tensor:
+    """The filter in the type that `algorithm` takes. Under autocast, an algorithm needs no copy."""
+    if algorithm is None:
+        return tensors.autocast_filter(filter_)
+    return filter_.to(tensors.math_dtype(filter_.dtype))
