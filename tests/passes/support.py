@@ -67,7 +67,7 @@ def reasons(model):
     return [note.why_not for note in passes.report(model).left]
 
 
-class Written(nn.Module):
+class CustomForward(nn.Module):
     """A float64 module around a forward, with a few layers for it to use."""
 
     def __init__(self, forward, **layers):

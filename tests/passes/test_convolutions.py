@@ -5,7 +5,7 @@ from torch import nn
 
 from tests.ops.support import kernels_called
 from tests.passes.support import (
-    Written,
+    CustomForward,
     assert_ops,
     checked_fuse,
     every_spelling,
@@ -99,7 +99,7 @@ def test_named_padding_and_unbatched_input_on_a_lone_layer(size, padding, shape)
 
 
 def test_a_filter_that_the_forward_computes():
-    model = Written(lambda m, x: F.conv2d(x, m.conv.weight[:, :1] * 2, groups=x.size(1)))
+    model = CustomForward(lambda m, x: F.conv2d(x, m.conv.weight[:, :1] * 2, groups=x.size(1)))
     assert_ops(checked_fuse(model, maps()), fused_depthwise_conv2d=1, getitem=1, mul=1, size=1)
 
 
@@ -130,6 +130,6 @@ def test_a_later_view_finds_the_layout_that_it_had(last_input, last_weights):
         torch.channels_last if last else torch.contiguous_format
         for last in (last_weights, last_input)
     ]
-    model = Written(forward).to(memory_format=formats[0])
+    model = CustomForward(forward).to(memory_format=formats[0])
     fused = checked_fuse(model, [maps()[0].contiguous(memory_format=formats[1])])
     assert reasons(fused) == []

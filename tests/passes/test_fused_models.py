@@ -21,10 +21,10 @@ from torchvision.models.resnet import BasicBlock
 
 import fusedet
 from fusedet import ops, passes
-from fusedet.passes import forward as fused_forward
+from fusedet.passes import fused_forward
 from fusedet.passes.testing import count_ops
 from tests.ops.support import kernels_called
-from tests.passes.support import Written, assert_same, checked_fuse, maps, reasons
+from tests.passes.support import CustomForward, assert_same, checked_fuse, maps, reasons
 
 
 class Network(nn.Module):
@@ -105,9 +105,9 @@ def test_changes_after_fusing_take_effect(pair, change):
 
 
 def test_an_attribute_that_changes_at_every_step_is_not_traced_for_ever(pair, monkeypatch):
-    traced, rewritten = [], fused_forward.rewritten
+    traced, run_passes = [], fused_forward.run_passes
     monkeypatch.setattr(
-        fused_forward, "rewritten", lambda m, *a: traced.append(m) or rewritten(m, *a)
+        fused_forward, "run_passes", lambda m, *a: traced.append(m) or run_passes(m, *a)
     )
     for step in range(1, 13):
         pair[0].temperature = pair[1].temperature = step
@@ -227,7 +227,7 @@ def test_another_thread_runs_its_modules_while_one_is_traced():
         thread.join()
         return m.norm(x)
 
-    fusedet.fuse(Written(forward))(*maps())
+    fusedet.fuse(CustomForward(forward))(*maps())
     torch.testing.assert_close(results, [other(torch.ones(2))])
 
 
@@ -243,7 +243,7 @@ def test_another_threads_numbers_and_builtins_are_left_alone_while_one_is_traced
         thread.join()
         return m.norm(x).relu()
 
-    drawn, seen, fused = [], [], fusedet.fuse(Written(forward))
+    drawn, seen, fused = [], [], fusedet.fuse(CustomForward(forward))
     fused(*maps())
     draw()
     assert len(set(drawn)) == len(drawn) > 1
@@ -325,7 +325,7 @@ def forgives(m, x):
     ],
 )
 def test_a_forward_that_a_graph_would_falsify_runs_as_written_around_fused_parts(forward, reason):
-    model = Written(
+    model = CustomForward(
         forward, inner=BasicBlock(4, 4), calls=0, history=[], generator=np.random.default_rng(0)
     )
     fused = checked_fuse(model, maps())
@@ -336,14 +336,14 @@ def test_a_forward_that_a_graph_would_falsify_runs_as_written_around_fused_parts
 
 
 def test_a_result_that_processes_its_fields_does_so_once():
-    plain, (x,) = Written(lambda m, x: Squashed(m.norm(x))), maps()
+    plain, (x,) = CustomForward(lambda m, x: Squashed(m.norm(x))), maps()
     torch.testing.assert_close(fusedet.fuse(copy.deepcopy(plain))(x).y, plain(x).y)
 
 
 def test_a_property_is_read_at_every_call():
     clock = [1]
 
-    class Scheduled(Written):
+    class Scheduled(CustomForward):
         epoch = property(lambda _: clock[0])
 
     plain = Scheduled(lambda m, x: m.norm(x) * m.epoch)
@@ -353,7 +353,7 @@ def test_a_property_is_read_at_every_call():
 
 
 def test_a_graph_from_a_call_without_gradients_does_not_serve_one_with():
-    plain = Written(stops_gradients, inner=BasicBlock(4, 4))
+    plain = CustomForward(stops_gradients, inner=BasicBlock(4, 4))
     fused, inputs = fusedet.fuse(copy.deepcopy(plain)), maps()
     with torch.no_grad():
         assert_same(fused, plain, inputs, backward=False)
@@ -361,7 +361,7 @@ def test_a_graph_from_a_call_without_gradients_does_not_serve_one_with():
 
 
 def test_a_dtype_that_is_read_from_the_parameters_follows_them():
-    plain = Written(lambda m, x: m.norm(m.conv(x.to(next(m.parameters()).dtype))))
+    plain = CustomForward(lambda m, x: m.norm(m.conv(x.to(next(m.parameters()).dtype))))
     assert checked_fuse(plain, maps()).float()(*maps()).dtype == torch.float32
 
 
@@ -379,11 +379,11 @@ def test_numbers_keep_their_values_under_augmented_assignment():
         more += 1
         return m.norm(x) * rows / more
 
-    assert reasons(checked_fuse(Written(forward), maps())) == []
+    assert reasons(checked_fuse(CustomForward(forward), maps())) == []
 
 
 def test_the_report_reads_well():
-    model = Written(lambda m, x: m.inner(x) if x.sum() else x, inner=BasicBlock(4, 4))
+    model = CustomForward(lambda m, x: m.inner(x) if x.sum() else x, inner=BasicBlock(4, 4))
     assert str(passes.report(fusedet.fuse(model))).splitlines() == [
         "Fused: 1 conv2d, 1 batch_norm_act, 1 basic_block",
         "  conv         conv2d",

@@ -9,7 +9,7 @@ from torch import nn
 from fusedet import passes
 from fusedet.passes.testing import count_ops
 from tests.passes.support import (
-    Written,
+    CustomForward,
     assert_ops,
     assert_same,
     checked_fuse,
@@ -45,7 +45,7 @@ def half_functional(m, x):
 
 
 def test_a_folded_filter_is_saved_and_follows_the_dtype():
-    model = Written(half_functional)
+    model = CustomForward(half_functional)
     model(*maps())
     file = io.BytesIO()
     torch.save(checked_inference(model, maps()), file)
@@ -95,7 +95,9 @@ def test_a_convolution_with_another_reader_is_not_folded():
 
 
 def test_a_filter_is_not_folded_with_another_norm_than_its_own():
-    model = Written(lambda m, x: [m.norm, m.other][m.k](m.conv(x)), other=nn.BatchNorm2d(4), k=0)
+    model = CustomForward(
+        lambda m, x: [m.norm, m.other][m.k](m.conv(x)), other=nn.BatchNorm2d(4), k=0
+    )
     model(*maps())
     fused = checked_inference(model, maps())
     assert_ops(fused, fused_conv2d=1)
@@ -105,13 +107,13 @@ def test_a_filter_is_not_folded_with_another_norm_than_its_own():
 
 def test_an_untraceable_parent_may_call_the_convolution_alone():
     inner = nn.Sequential(nn.Conv2d(4, 4, 1), nn.BatchNorm2d(4))
-    model = Written(lambda m, x: (m.inner(x), m.inner[0](x)) if len(x) else x, inner=inner)
+    model = CustomForward(lambda m, x: (m.inner(x), m.inner[0](x)) if len(x) else x, inner=inner)
     model(*maps())
     assert passes.report(checked_inference(model, maps())).counts["folded norm"] == 1
 
 
 def test_an_option_that_skips_the_norm_still_does():
-    class Optional(Written):
+    class Optional(CustomForward):
         def forward(self, x, raw=False):
             return self.conv(x) if raw else self.norm(self.conv(x))
 
@@ -131,7 +133,7 @@ def test_dropout_goes_only_for_inference(spelling):
 
 
 def test_dropout_that_is_always_on_stays():
-    assert_ops(checked_inference(Written(lambda m, x: F.dropout(x, 0.5)), maps()), dropout=1)
+    assert_ops(checked_inference(CustomForward(lambda m, x: F.dropout(x, 0.5)), maps()), dropout=1)
 
 
 @every_spelling
@@ -156,5 +158,5 @@ def test_a_product_and_its_bias(spelling):
 )
 def test_other_products(forward, adds):
     bias, table = nn.Parameter(torch.randn(2)), nn.Parameter(torch.randn(6, 2))
-    model = Written(forward, linear=nn.Linear(5, 2, bias=False), bias=bias, table=table)
+    model = CustomForward(forward, linear=nn.Linear(5, 2, bias=False), bias=bias, table=table)
     assert count_ops(checked_inference(model, maps()))["add"] == adds

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.ops.support import kernels_called
 from tests.passes.support import (
-    Written,
+    CustomForward,
     assert_ops,
     checked_fuse,
     every_spelling,
@@ -55,7 +55,9 @@ def unused_result(m, x):
     ],
 )
 def test_other_spellings(forward):
-    assert_ops(checked_fuse(Written(forward, same=nn.Identity()), maps()), fused_batch_norm_act=1)
+    assert_ops(
+        checked_fuse(CustomForward(forward, same=nn.Identity()), maps()), fused_batch_norm_act=1
+    )
 
 
 class Renamed(nn.BatchNorm2d):
@@ -100,7 +102,7 @@ def test_a_subclass_that_computes_something_else_is_not_taken_for_its_base():
     ],
 )
 def test_an_add_that_the_kernel_cannot_do_is_done_as_written(forward):
-    checked_fuse(Written(forward), maps())
+    checked_fuse(CustomForward(forward), maps())
 
 
 @pytest.mark.parametrize("spelling", ["module", "function"])
@@ -145,7 +147,7 @@ def adds_into_a_viewed_value(m, x):
     ],
 )
 def test_nothing_moves_past_a_write(forward, reason):
-    assert reasons(checked_fuse(Written(forward), maps(), backward=False)) == [reason]
+    assert reasons(checked_fuse(CustomForward(forward), maps(), backward=False)) == [reason]
 
 
 def test_an_eps_that_the_operator_refuses():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.support import kernels_called
-from tests.passes.support import Written, assert_ops, checked_fuse, maps, reasons, started
+from tests.passes.support import CustomForward, assert_ops, checked_fuse, maps, reasons, started
 
 WINDOWS_OF_13_BY_8 = [((13, 8), (0, 0)), ((7, 4), (1, 0)), ((4, 2), (2, 0))]
 
@@ -60,7 +60,7 @@ def adaptive(m, x):
 )
 def test_windows_that_follow_the_map(forward, size, is_spp):
     inputs = maps(2, 3, *size)
-    assert reaches_the_kernel(checked_fuse(Written(forward), inputs), inputs) == is_spp
+    assert reaches_the_kernel(checked_fuse(CustomForward(forward), inputs), inputs) == is_spp
 
 
 def test_what_is_not_a_pyramid_stays():

@@ -5,6 +5,7 @@ import torch
 from torch import fx, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from fusedet.nn.chained import has_global_hooks, has_hooks
 from fusedet.passes import torch_private
 
 KINDS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
@@ -14,12 +15,12 @@ KINDS = ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backwar
 def test_every_kind_of_hook_is_seen(kind, monkeypatch):
     monkeypatch.setattr(nn.modules.module, "_global_is_full_backward_hook", None)
     layer = nn.ReLU()
-    assert not torch_private.has_hooks(layer)
-    assert not torch_private.has_global_hooks()
+    assert not has_hooks(layer)
+    assert not has_global_hooks()
     with getattr(layer, f"register_{kind}")(print):
-        assert torch_private.has_hooks(layer)
+        assert has_hooks(layer)
     with getattr(nn.modules.module, f"register_module_{kind}")(print):
-        assert torch_private.has_global_hooks()
+        assert has_global_hooks()
 
 
 def test_a_modules_insides():

@@ -11,7 +11,7 @@ from fusedet.ops import switch
 from fusedet.ops._extension import builder
 from fusedet.ops.schemas import OPERATORS
 from fusedet.selftest import detection_checks, layer_checks
-from fusedet.selftest.parity import Sampler
+from fusedet.selftest.parity import SeededTensors
 from fusedet.selftest.runner import check_operator, find_check, run_check
 from tests.ops.support import kernels_called
 from tests.programs import run
@@ -38,7 +38,7 @@ def run_checks(dtype):
 
 def kernels_of(operator, dtype=torch.float32):
     with kernels_called() as called:
-        list(find_check(operator)(Sampler(CPU, dtype)))
+        list(find_check(operator)(SeededTensors(CPU, dtype)))
     return called
 
 
@@ -159,14 +159,16 @@ def test_an_error_in_any_kernel_fails_every_operator_that_uses_it(key):
         uses = [(op, kernel) for op in OPERATORS for kernel in sorted(kernels_of(op) & own)]
         for operator, kernel in uses:
             with Spoiled(kernel):
-                found = find_check(operator)(Sampler(CPU, torch.float32))
+                found = find_check(operator)(SeededTensors(CPU, torch.float32))
                 assert not all(deviation.passes for deviation in found), (operator, kernel)
 
 
 @pytest.mark.parametrize("kernel", ["implicit_gemm_forward", "implicit_gemm_backward"])
 def test_so_does_one_in_a_kernel_that_takes_only_bfloat16(kernel):
     with Spoiled(kernel, factor=1.03):
-        assert not all(found.passes for found in find_check("conv2d")(Sampler(CPU, torch.bfloat16)))
+        assert not all(
+            found.passes for found in find_check("conv2d")(SeededTensors(CPU, torch.bfloat16))
+        )
 
 
 class TensorCores(TorchDispatchMode):
@@ -194,7 +196,7 @@ def tf32():
 @pytest.mark.usefixtures("tf32")
 def test_tf32_does_not_make_a_right_kernel_wrong():
     with Target("standin").active(), TensorCores():
-        unguarded = layer_checks.check_conv2d(Sampler(CPU, torch.float32))
+        unguarded = layer_checks.check_conv2d(SeededTensors(CPU, torch.float32))
         assert not all(deviation.passes for deviation in unguarded)
         found = run_checks(torch.float32)
         assert [name for name, errors in found if not all(d.passes for d in errors)] == []

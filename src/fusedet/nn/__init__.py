@@ -1,11 +1,9 @@
 """Modules over the fused operators. Their `state_dict`s are those of the PyTorch modules."""
 
-from fusedet.nn.basic_block import BasicBlock
-from fusedet.nn.batch_norm_act import BatchNormAct2d, BatchNormReluPool2d
-from fusedet.nn.conv_act import ConvAct2d
-from fusedet.nn.depthwise_conv2d import DepthwiseConv2d
-from fusedet.nn.spatial_pyramid_pool import SpatialPyramidPool
-from fusedet.nn.synchronize import synchronize_norms
+from fusedet.nn.batchnorm import BatchNormAct2d, BatchNormReluPool2d, synchronize_norms
+from fusedet.nn.conv import ConvAct2d, DepthwiseConv2d
+from fusedet.nn.pooling import SpatialPyramidPool
+from fusedet.nn.residual import BasicBlock
 
 __all__ = [
     "BasicBlock",

@@ -1,4 +1,4 @@
-"""Running separate convolution and norm modules as one operator."""
+"""Running separate convolution and norm modules as one operator, unless they have hooks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
-from fusedet.nn import norm_state
-from fusedet.nn._hooks import has_global_hooks, has_hooks
-from fusedet.nn.batch_norm_act import BatchNormAct2d
-from fusedet.nn.conv_act import ConvAct2d
-from fusedet.nn.depthwise_conv2d import DepthwiseConv2d
+from fusedet.nn import batchnorm
+from fusedet.nn.batchnorm import BatchNormAct2d
+from fusedet.nn.conv import ConvAct2d, DepthwiseConv2d
 from fusedet.ops import tensors
 from fusedet.ops._convolution.chain import Chain, Parameters
 from fusedet.ops._convolution.geometry import Convolution
@@ -55,9 +54,9 @@ def chained(
 def _as_one_operator(pairs: Sequence[Any], depth: int, adds_input: bool, x: Tensor) -> Tensor:
     chain, shape, batches = Chain(x, fused=True), list(x.shape), []
     for index, (conv, norm) in enumerate(pairs):
-        used = norm_state.vectors_of(norm, x.dtype)
+        used = batchnorm.vectors_of(norm, x.dtype)
         from_batch = norm.training or used.running_mean is None
-        settings = (norm_state.momentum_of(norm), norm.eps, norm_state.is_synchronized(norm))
+        settings = (batchnorm.momentum_of(norm), norm.eps, batchnorm.is_synchronized(norm))
         shape = chain.add(
             f"layer {index}",
             Convolution(conv.stride, conv.padding, conv.dilation, conv.groups),
@@ -69,7 +68,7 @@ def _as_one_operator(pairs: Sequence[Any], depth: int, adds_input: bool, x: Tens
             batches.append((norm, used, tensors.values_per_channel(shape)))
     y = chain.run(depth, pairs[depth - 1][1].act, adds_input, hidden_act=pairs[0][1].act)
     for batch in batches:
-        norm_state.record_batch(*batch)
+        batchnorm.record_batch(*batch)
     return y
 
 
@@ -103,3 +102,21 @@ def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> b
 
 def _is_plain(module: nn.Module, *kinds: type) -> bool:
     return type(module) in kinds and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

@@ -8,15 +8,13 @@ from typing import TypeVar
 
 from torch import fx, nn
 
-from fusedet.passes import folding
-from fusedet.passes.copying import keep_in_copies
-from fusedet.passes.forward import FusedForward
-from fusedet.passes.notes import Note, Report
-from fusedet.passes.pipeline import rewritten
-from fusedet.passes.rewrite import Rewrite
-from fusedet.passes.spellings import layer_kind
-from fusedet.passes.tracing import Call, has_foreign_forward, is_layer, trace, usual_call
-from fusedet.passes.watch import UntraceableError
+from fusedet.passes.canonical_ops import layer_kind
+from fusedet.passes.fused_forward import FusedForward, keep_in_copies
+from fusedet.passes.inference import shared_tensors, store_folded_filters
+from fusedet.passes.pipeline import run_passes
+from fusedet.passes.rewrite import Note, Report, Rewrite
+from fusedet.passes.trace_guards import UntraceableError
+from fusedet.passes.tracing import Call, default_call, has_foreign_forward, is_layer, trace
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,12 +37,12 @@ def fuse(model: Model, inference: bool = False) -> Model:
                 stacklevel=2,
             )
         model = _copy_of(model)
-        shared = folding.shared_tensors(model)
+        shared = shared_tensors(model)
         for path, region in list(_regions(model, _as_written)):
             if isinstance(region, Rewrite):
-                folding.store_folded_filters(region, shared, is_whole_model=not path)
+                store_folded_filters(region, shared, is_whole_model=not path)
     for module in model.modules():
-        if _can_gain(module):
+        if _is_fusable(module):
             module.forward = FusedForward(module, inference or _is_for_inference(module))
             if isinstance(module, fx.GraphModule):
                 keep_in_copies(module)
@@ -58,7 +56,7 @@ def report(model: nn.Module) -> Report:
         model: Fused or not. It is traced in its present mode, as if called with tensors alone.
     """
     result = Report()
-    for path, region in _regions(model, partial(rewritten, inference=_is_for_inference(model))):
+    for path, region in _regions(model, partial(run_passes, inference=_is_for_inference(model))):
         notes = region.report if isinstance(region, Rewrite) else Report(left=[region])
         for own, found in ((result.fused, notes.fused), (result.left, notes.left)):
             own += [n._replace(place=".".join(filter(None, (path, n.place)))) for n in found]
@@ -85,19 +83,19 @@ def _regions(
     inner = dict(module.named_children())
     if has_foreign_forward(module):
         yield path, Note("", "its forward", "it has been replaced")
-    elif _can_gain(module):
+    elif _is_fusable(module):
         try:
-            region = graph_of(module, usual_call(module))
+            region = graph_of(module, default_call(module))
         except UntraceableError as error:
             yield path, Note("", "its forward", str(error))
         else:
-            inner = region.called_whole()
+            inner = region.opaque_submodules()
             yield path, region
     for name, child in inner.items():
         yield from _regions(child, graph_of, f"{path}.{name}".lstrip("."))
 
 
-def _can_gain(module: nn.Module) -> bool:
+def _is_fusable(module: nn.Module) -> bool:
     if has_foreign_forward(module):
         return False
     return not is_layer(module) or layer_kind(module) in ("conv2d", "batch_norm")

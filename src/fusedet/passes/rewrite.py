@@ -1,17 +1,63 @@
-"""A graph under rewriting, and the rules that every pass keeps."""
+"""A graph that is being run_passes, the edits that passes make to it, and their report."""
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from fusedet.passes import calls, effects, torch_private
-from fusedet.passes.notes import Note, Report
-from fusedet.passes.spellings import Op, layer_kind, op_of, why_untouchable
+from fusedet.passes import alias_analysis, fused_calls, torch_private
+from fusedet.passes.canonical_ops import Op, layer_kind, op_of, why_not_fusable
 from fusedet.passes.tracing import ROOT, Holder, is_layer
 
 OTHER_READER = "its result has another reader"
+
+
+class Note(NamedTuple):
+    """One line of a `Report`: a pattern that was fused or left.
+
+    Args:
+        place: The submodule's path in the model.
+        what: The operator or pattern.
+        why_not: Why it was left, or None if it was fused.
+    """
+
+    place: str
+    what: str
+    why_not: str | None = None
+
+
+@dataclass
+class Report:
+    """The result of `report`. `str()` formats it as a table.
+
+    Args:
+        fused: A note for each pattern that was fused.
+        left: A note, with the reason, for each that was not.
+    """
+
+    fused: list[Note] = field(default_factory=list)
+    left: list[Note] = field(default_factory=list)
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter(note.what for note in self.fused)
+
+    def __str__(self) -> str:
+        notes = [*self.fused, *self.left]
+        width = max((len(note.place or "(model)") for note in notes), default=0)
+
+        def line(note: Note) -> str:
+            reason = f": {note.why_not}" if note.why_not else ""
+            return f"  {note.place or '(model)':{width}}  {note.what}{reason}"
+
+        counts = ", ".join(f"{count} {what}" for what, count in self.counts.most_common())
+        lines = [f"Fused: {counts or 'nothing'}", *map(line, self.fused)]
+        if self.left:
+            lines += ["Left as it is:", *map(line, self.left)]
+        return "\n".join(lines)
 
 
 class Rewrite:
@@ -43,17 +89,22 @@ class Rewrite:
     def why_not_together(self, nodes: Sequence[fx.Node]) -> str | None:
         """Why these nodes cannot all run where the last of them does."""
         first, last = min(nodes), max(nodes)
-        state = set().union(*(effects.state_of(node, self.root) for node in nodes))
+        state = set().union(*(alias_analysis.state_of(node, self.root) for node in nodes))
         inputs = {source for node in nodes for source in node.all_input_nodes} - set(nodes)
-        memory = effects.memory_of(inputs, self.root) | state
+        memory = alias_analysis.alias_set(inputs, self.root) | state
         between = first
         while (between := between.next) is not last and first is not last:
             if between in nodes:
                 continue
-            if effects.memory_of(effects.overwritten(between, self.root), self.root) & memory:
+            if (
+                alias_analysis.alias_set(
+                    alias_analysis.mutated_inputs(between, self.root), self.root
+                )
+                & memory
+            ):
                 return "an input is overwritten meanwhile"
-            read = effects.memory_of(between.all_input_nodes, self.root)
-            if (effects.state_of(between, self.root) | read) & state:
+            read = alias_analysis.alias_set(between.all_input_nodes, self.root)
+            if (alias_analysis.state_of(between, self.root) | read) & state:
                 return "its running statistics are used meanwhile"
         return None
 
@@ -66,7 +117,7 @@ class Rewrite:
     ) -> None:
         """Replace `nodes` with one call of `function`. `arguments` may add nodes that it needs."""
         last = max(nodes)
-        state = set().union(*(effects.state_of(node, self.root) for node in nodes))
+        state = set().union(*(alias_analysis.state_of(node, self.root) for node in nodes))
         with self.graph.inserting_before(last):
             fused = self.graph.call_function(function, arguments())
         fused.meta = {"place": nodes[0].meta.get("place"), "state": state}
@@ -80,7 +131,7 @@ class Rewrite:
         op = self.op(node)
         if op.module is not None:
             return self.graph.create_node("get_attr", node.target)
-        stand_in = calls.Conv if op.kind == "conv2d" else calls.Norm
+        stand_in = fused_calls.Conv if op.kind == "conv2d" else fused_calls.Norm
         return self.graph.call_function(stand_in, tuple(op.args.values())[1:])
 
     def filter_of(self, conv: fx.Node) -> Tensor | None:
@@ -99,13 +150,13 @@ class Rewrite:
         if not (why_not and note in notes):
             notes.append(note)
 
-    def note_untouchable(self, kind: str) -> None:
+    def note_unfusable(self, kind: str) -> None:
         for node in self.graph.find_nodes(op="call_module"):
             module = self.root.get_submodule(str(node.target))
-            if layer_kind(module) == kind and (reason := why_untouchable(module)):
+            if layer_kind(module) == kind and (reason := why_not_fusable(module)):
                 self.note(node, kind, reason)
 
-    def called_whole(self) -> dict[str, nn.Module]:
+    def opaque_submodules(self) -> dict[str, nn.Module]:
         """The submodules that the graph calls without looking into them, by their paths."""
         paths = (str(node.target) for node in self.graph.find_nodes(op="call_module"))
         called = {path.removeprefix(f"{ROOT}."): self.root.get_submodule(path) for path in paths}

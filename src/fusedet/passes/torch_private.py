@@ -8,10 +8,6 @@ import torch
 from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedet.nn._hooks import has_global_hooks, has_hooks
-
-__all__ = ["has_global_hooks", "has_hooks"]
-
 COMPILED_CALL = "_compiled_call_impl"
 """The attribute that `module.compile()` sets."""
 
@@ -46,7 +42,7 @@ def saved_tensor_hooks() -> object:
 
 
 @contextmanager
-def replaced(owner: type, name: str, value: Any) -> Iterator[None]:
+def patch_attribute(owner: type, name: str, value: Any) -> Iterator[None]:
     """Sets a class's attribute for the length of a block."""
     own = vars(owner).get(name)
     setattr(owner, name, value)
@@ -59,7 +55,7 @@ def replaced(owner: type, name: str, value: Any) -> Iterator[None]:
 def on_function_applied(call: Callable[[type], None]) -> Any:
     """A context in which every `autograd.Function.apply` calls back, even through an alias."""
     context = torch.autograd.function.BackwardCFunction
-    return replaced(context, "__init__", lambda self: call(self._forward_cls))
+    return patch_attribute(context, "__init__", lambda self: call(self._forward_cls))
 
 
 class OnRandomOperator(TorchDispatchMode):

@@ -14,8 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from fusedet.passes.torch_private import COMPILED_CALL, has_hooks, saved_tensor_hooks
-from fusedet.passes.watch import UntraceableError, modes, under_autocast, watched
+from fusedet.nn.chained import has_hooks
+from fusedet.passes.torch_private import COMPILED_CALL, saved_tensor_hooks
+from fusedet.passes.trace_guards import UntraceableError, guard_trace, modes, under_autocast
 
 ROOT = "model"
 """A graph's targets start with this name, which stands for the traced module."""
@@ -25,7 +26,7 @@ _AUGMENTED = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor",
 )  # fmt: skip
 _TYPE_TESTS = frozenset(("isinstance", "is_tensor", "__class__"))
-_TRACERS_OWN = ("torch.", "dataclasses.", "fusedet.passes.")
+_TRACER_MODULES = ("torch.", "dataclasses.", "fusedet.passes.")
 _PLAIN_CONTAINERS = ("builtins", "torch.fx.immutable_collections")
 # torch.fx patches nn.Module for the whole process while it traces.
 _one_at_a_time = threading.RLock()
@@ -46,12 +47,12 @@ class Holder(nn.Module):
         self.model = model
 
 
-def augmented(name: str, target: Any, other: Any) -> Any:
+def augmented_assignment(name: str, target: Any, other: Any) -> Any:
     """`target += other` and the like, which torch.fx would record as `target + other`."""
     return getattr(operator, f"i{name}")(target, other)
 
 
-def why_sealed(module: nn.Module) -> str | None:
+def why_opaque(module: nn.Module) -> str | None:
     """Why a module must be called whole instead of traced into, or None."""
     if has_hooks(module):
         return "it has hooks"
@@ -75,14 +76,14 @@ def is_layer(module: nn.Module) -> bool:
     return own and forward is not nn.Sequential.forward
 
 
-def usual_call(module: nn.Module) -> Call:
+def default_call(module: nn.Module) -> Call:
     """The `Call` that passes a tensor for each required argument of `forward`."""
     positional = (p for p in _arguments(module) if p.kind <= p.POSITIONAL_OR_KEYWORD)
     return Call((TENSOR,) * max(1, sum(p.default is p.empty for p in positional)))
 
 
 def has_optional_arguments(module: nn.Module) -> bool:
-    return len(_arguments(module)) > len(usual_call(module).args)
+    return len(_arguments(module)) > len(default_call(module).args)
 
 
 def _arguments(module: nn.Module) -> list[inspect.Parameter]:
@@ -92,7 +93,7 @@ def _arguments(module: nn.Module) -> list[inspect.Parameter]:
 def trace(module: nn.Module, call: Call) -> fx.Graph:
     """Trace one call with torch.fx, in the module's present mode, leaving the module unchanged."""
     tracer, holder = _Tracer(call), Holder(module)
-    with _one_at_a_time, watched(module, tracer.refuse):
+    with _one_at_a_time, guard_trace(module, tracer.refuse):
         try:
             graph = tracer.trace(holder)
         except Exception as error:  # Someone's forward can fail on a proxy in any way.
@@ -119,7 +120,7 @@ class _Proxy(fx.Proxy):
         while caller.f_code.co_name in ("__instancecheck__", "is_tensor"):
             caller = caller.f_back
         # torch's C++ asks too, on behalf of a forward that only calls it.
-        internal = f"{caller.f_globals.get('__name__')}.".startswith(_TRACERS_OWN)
+        internal = f"{caller.f_globals.get('__name__')}.".startswith(_TRACER_MODULES)
         if _TYPE_TESTS.intersection(caller.f_code.co_names) and not internal:
             self.tracer.refuse("it tests a value's type")  # type: ignore[attr-defined]
         return type(self)
@@ -145,7 +146,7 @@ class _Attribute(fx.proxy.Attribute, _Proxy):
 
 def _recording(name: str) -> Callable[[fx.Proxy, Any], fx.Proxy]:
     return lambda target, other: target.tracer.create_proxy(
-        "call_function", augmented, (name, target, other), {}
+        "call_function", augmented_assignment, (name, target, other), {}
     )
 
 
@@ -184,7 +185,7 @@ class _Tracer(fx.Tracer):
         return run, []
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return is_layer(m) or why_sealed(m) is not None
+        return is_layer(m) or why_opaque(m) is not None
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:

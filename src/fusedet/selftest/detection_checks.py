@@ -29,7 +29,7 @@ from fusedet.detection.quality_losses import Assignment, summed_losses
 from fusedet.ops.switch import use_kernels
 from fusedet.selftest.parity import (
     Deviation,
-    Sampler,
+    SeededTensors,
     differences,
     on_both_backends,
     relative_error,
@@ -50,7 +50,7 @@ _NMS_IOU = 1 / 4 + 1 / 4096
 _NMS_TOLERANCE = 16 * torch.finfo(torch.float32).eps
 
 
-def check_render(random: Sampler) -> Iterator[Deviation]:
+def check_render(random: SeededTensors) -> Iterator[Deviation]:
     """Check `render` on a shrunk image, a flipped one beyond its edges, and an enlarged mosaic."""
     windows = [[0, 0, 50, 40], [41, -6, -5, 30], [3, 4, 15, 13], [20, 9, 9, 21]]
     regions = [[0, 0, 1, 1], [0, 0, 1, 1], [0, 0, 0.4, 1], [0.4, 0, 1, 1]]
@@ -67,18 +67,18 @@ def check_render(random: Sampler) -> Iterator[Deviation]:
     yield Deviation("image", float((fused - reference).abs().max()), _PIXEL_TOLERANCE)
 
 
-def check_multibox_match(random: Sampler) -> Iterator[Deviation]:
+def check_multibox_match(random: SeededTensors) -> Iterator[Deviation]:
     yield differences("match", *on_both_backends(match, _targets(random), _anchors(random), 0.5))
 
 
-def check_multibox_mine(random: Sampler) -> Iterator[Deviation]:
+def check_multibox_mine(random: SeededTensors) -> Iterator[Deviation]:
     # Long rows get larger blocks, and rounded losses tie.
     for loss in (random(2, 300), random(2, 2500).round()):
         positive = random.integers(20, *loss.shape) == 0
         yield differences("negative", *on_both_backends(hardest_negatives, loss, positive, 3))
 
 
-def check_multibox_loss(random: Sampler) -> Iterator[Deviation]:
+def check_multibox_loss(random: SeededTensors) -> Iterator[Deviation]:
     anchors, targets, values = _anchors(random), _targets(random), _CLASSES + 5
     with ops.backend("reference"):
         matched = match(targets, anchors, 0.4)
@@ -96,7 +96,7 @@ def check_multibox_loss(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(operator, maps)
 
 
-def check_task_aligned_assign(random: Sampler) -> Iterator[Deviation]:
+def check_task_aligned_assign(random: SeededTensors) -> Iterator[Deviation]:
     (offsets, logits, anchors), targets = _predictions(random), _targets(random)
     predicted = boxes.decode(offsets, anchors.to(offsets.dtype))
     allowed = _QUALITY_ROUNDINGS * torch.finfo(random.dtype).eps
@@ -108,7 +108,7 @@ def check_task_aligned_assign(random: Sampler) -> Iterator[Deviation]:
         yield Deviation("quality", error, allowed)
 
 
-def check_task_aligned_loss(random: Sampler) -> Iterator[Deviation]:
+def check_task_aligned_loss(random: SeededTensors) -> Iterator[Deviation]:
     (offsets, logits, anchors), targets = _predictions(random), _targets(random)
     table = logits.shape[:2]
     quality = (random.integers(64, *table) - 48).clamp(min=0) / 16
@@ -124,7 +124,7 @@ def check_task_aligned_loss(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(partial(operator, power=power), inputs)
 
 
-def check_batched_nms(random: Sampler) -> Iterator[Deviation]:
+def check_batched_nms(random: SeededTensors) -> Iterator[Deviation]:
     """Check NMS on scores that tie exactly or lie far apart, so that rounding decides nothing."""
     offsets, anchors = _whole_pixel_boxes(random)
     corners = boxes.decode(offsets, anchors)
@@ -161,7 +161,7 @@ def _compare_detections(
     yield differences("label", found[2].cpu(), expected[2])
 
 
-def _whole_pixel_boxes(random: Sampler) -> tuple[Tensor, Tensor]:
+def _whole_pixel_boxes(random: SeededTensors) -> tuple[Tensor, Tensor]:
     """Offsets for two images, and anchors that they take to whole pixels, some over the edge."""
     offsets = random(_NMS_ANCHORS, 4)
     sides = 8 + random.integers(9, _NMS_ANCHORS, 2)
@@ -174,17 +174,17 @@ def _whole_pixel_boxes(random: Sampler) -> tuple[Tensor, Tensor]:
     return offsets, torch.cat((centres, sizes), dim=1).float()
 
 
-def _anchors(random: Sampler) -> Tensor:
+def _anchors(random: SeededTensors) -> Tensor:
     return tile_anchors(AnchorSpec().shapes(2, _IMAGE), _SIDES, [8, 16], _IMAGE).to(random.device)
 
 
-def _predictions(random: Sampler) -> Predictions:
+def _predictions(random: SeededTensors) -> Predictions:
     anchors = _anchors(random)
     offsets, logits = (random(_BATCH, len(anchors), values) for values in (4, _CLASSES))
     return Predictions(offsets, logits - 2, anchors)
 
 
-def _targets(random: Sampler) -> Targets:
+def _targets(random: SeededTensors) -> Targets:
     """Targets with padding, an empty image, a repeated box, and a box between anchor centres."""
     corners = random.integers(50, _BATCH, _OBJECTS, 2)
     truth = torch.cat((corners, corners + 4 + random.integers(30, *corners.shape)), dim=2).float()

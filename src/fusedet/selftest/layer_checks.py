@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from fusedet import ops
-from fusedet.selftest.parity import Deviation, Sampler, in_math_dtype
+from fusedet.selftest.parity import Deviation, SeededTensors, in_math_dtype
 
 _CHANNELS = (32, 21)
 # 1,020 pixels: on any GPU most threads get a full queue of rows, and some are left a short one.
 _BATCH, _HEIGHT, _WIDTH = 4, 17, 15
 
 
-def check_batch_norm_act(random: Sampler) -> Iterator[Deviation]:
+def check_batch_norm_act(random: SeededTensors) -> Iterator[Deviation]:
     def training(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
         mean, var = torch.zeros_like(bias), torch.ones_like(bias)
         y = ops.batch_norm_act(x, mean, var, weight, bias, residual=residual)
@@ -38,7 +38,7 @@ def check_batch_norm_act(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(frozen, inputs | {"x": x})
 
 
-def check_basic_block(random: Sampler) -> Iterator[Deviation]:
+def check_basic_block(random: SeededTensors) -> Iterator[Deviation]:
     def training(x: Tensor, first: Tensor, second: Tensor, shortcut: Tensor) -> Tensor:
         bias = in_math_dtype(_off_the_kink(x, x.shape[1]))
         one, two = (ops.ConvNorm(f, None, None, bias=bias, padding=1) for f in (first, second))
@@ -66,7 +66,7 @@ def check_basic_block(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(frozen, inputs)
 
 
-def check_conv2d(random: Sampler) -> Iterator[Deviation]:
+def check_conv2d(random: SeededTensors) -> Iterator[Deviation]:
     # Under autocast the image is float32 and the filter is not, so these values suit every type.
     images = (random(2, 3, 35, 32) * 16).round() / 16
 
@@ -95,7 +95,7 @@ def check_conv2d(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(strided, deep)
 
 
-def check_batch_norm_relu_pool(random: Sampler) -> Iterator[Deviation]:
+def check_batch_norm_relu_pool(random: SeededTensors) -> Iterator[Deviation]:
     def operator(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return ops.batch_norm_relu_pool(x, None, None, weight, bias)
 
@@ -106,7 +106,7 @@ def check_batch_norm_relu_pool(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(operator, inputs | {"x": x})
 
 
-def check_depthwise_conv2d(random: Sampler) -> Iterator[Deviation]:
+def check_depthwise_conv2d(random: SeededTensors) -> Iterator[Deviation]:
     def operator(x: Tensor, small: Tensor, large: Tensor, uneven: Tensor, bias: Tensor) -> Tensor:
         results = [
             ops.depthwise_conv2d(x, weight, added, stride=stride, padding=1)
@@ -126,7 +126,7 @@ def check_depthwise_conv2d(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(operator, {name: random(*size) for name, size in shapes.items()})
 
 
-def check_spp(random: Sampler) -> Iterator[Deviation]:
+def check_spp(random: SeededTensors) -> Iterator[Deviation]:
     def operator(x: Tensor) -> Tensor:
         return _joined(*(ops.spp(x, 3, pooling_type) for pooling_type in ("max", "avg")))
 
@@ -134,11 +134,11 @@ def check_spp(random: Sampler) -> Iterator[Deviation]:
         yield from random.compare(operator, {"x": random(2, channels, 13, 5)})
 
 
-def _images(random: Sampler, channels: int) -> Tensor:
+def _images(random: SeededTensors, channels: int) -> Tensor:
     return random(_BATCH, channels, _HEIGHT, _WIDTH)
 
 
-def _norm_inputs(random: Sampler, channels: int) -> dict[str, Tensor]:
+def _norm_inputs(random: SeededTensors, channels: int) -> dict[str, Tensor]:
     weight, bias = (in_math_dtype(random(channels)).tanh() for _ in range(2))
     return {"x": _images(random, channels), "weight": (weight + weight.sign()) / 2, "bias": bias}
 

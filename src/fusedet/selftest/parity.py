@@ -96,7 +96,7 @@ def in_math_dtype(values: Tensor) -> Tensor:
     return values.to(math_dtype(values.dtype))
 
 
-class Sampler:
+class SeededTensors:
     """A seeded source of tensors that are the same on every device. A call draws normal values."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

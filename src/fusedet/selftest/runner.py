@@ -16,9 +16,9 @@ from fusedet.ops._extension.toolchain import KernelsUnavailableError
 from fusedet.ops._extension.verdicts import Verdict
 from fusedet.ops.schemas import OPERATORS
 from fusedet.selftest import detection_checks, layer_checks
-from fusedet.selftest.parity import Deviation, Sampler
+from fusedet.selftest.parity import Deviation, SeededTensors
 
-Check = Callable[[Sampler], Iterator[Deviation]]
+Check = Callable[[SeededTensors], Iterator[Deviation]]
 
 
 def find_check(operator: str) -> Check:
@@ -36,7 +36,7 @@ def find_check(operator: str) -> Check:
 def run_check(operator: str, device: torch.device, dtype: torch.dtype) -> list[Deviation]:
     """Run an operator's self-test in one dtype, and return the error of each result."""
     with _full_precision():
-        return list(find_check(operator)(Sampler(device, dtype)))
+        return list(find_check(operator)(SeededTensors(device, dtype)))
 
 
 def check_operator(operator: str, device: torch.device) -> Verdict:

@@ -4,19 +4,19 @@ from collections import Counter
 
 from torch import fx, nn
 
-from fusedet.passes import calls
-from fusedet.passes.forward import FusedForward, runnable
-from fusedet.passes.pipeline import rewritten
-from fusedet.passes.spellings import layer_kind, name_of, op_of
-from fusedet.passes.tracing import ROOT, trace, usual_call
+from fusedet.passes import fused_calls
+from fusedet.passes.canonical_ops import layer_kind, name_of, op_of
+from fusedet.passes.fused_forward import FusedForward, as_graph_module
+from fusedet.passes.pipeline import run_passes
+from fusedet.passes.tracing import ROOT, default_call, trace
 
 
 def graph_of(model: nn.Module) -> fx.GraphModule:
     """The graph that the model runs in its present mode: the rewritten one, if it is fused."""
-    forward, call = vars(model).get("forward"), usual_call(model)
+    forward, call = vars(model).get("forward"), default_call(model)
     if isinstance(forward, FusedForward):
-        return runnable(model, rewritten(model, call, forward.inference).graph)
-    return runnable(model, trace(model, call))
+        return as_graph_module(model, run_passes(model, call, forward.inference).graph)
+    return as_graph_module(model, trace(model, call))
 
 
 def count_ops(model: nn.Module) -> Counter[str]:
@@ -61,15 +61,19 @@ def _name(node: fx.Node) -> str:
 
 def _is_op(node: fx.Node) -> bool:
     """Whether the node computes something, rather than packing settings or restoring a layout."""
-    home = getattr(node.target, "__module__", None)
-    plumbing = node.target in (calls.Conv, calls.Norm) or home == "fusedet.passes.layout"
-    return node.op.startswith("call_") and not plumbing
+    plumbing = (
+        fused_calls.Conv,
+        fused_calls.Norm,
+        fused_calls.is_channels_last,
+        fused_calls.restore_layout,
+    )
+    return node.op.startswith("call_") and node.target not in plumbing
 
 
 def _kind(node: fx.Node) -> str:
     root = node.graph.owning_module
     assert root is not None
-    if node.target in calls.ALL:
+    if node.target in fused_calls.ALL:
         return f"fusedet.{name_of(node)}"
     if node.op == "call_module":
         layer = root.get_submodule(str(node.target))

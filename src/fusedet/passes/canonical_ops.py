@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fusedet.passes.tracing import augmented, why_sealed
+from fusedet.passes.tracing import augmented_assignment, why_opaque
 
 
 class Op(NamedTuple):
@@ -93,10 +93,10 @@ def layer_kind(module: nn.Module) -> str | None:
     return None
 
 
-def why_untouchable(module: nn.Module) -> str | None:
+def why_not_fusable(module: nn.Module) -> str | None:
     if nn.utils.parametrize.is_parametrized(module):
         return "its weights are parametrized"
-    return why_sealed(module)
+    return why_opaque(module)
 
 
 def name_of(node: fx.Node) -> str:
@@ -111,8 +111,8 @@ def op_of(node: Any, root: nn.Module) -> Op:
     module, args, in_place = None, node.args, False
     if node.op == "call_module":
         module = root.get_submodule(str(node.target))
-        kind = None if why_untouchable(module) else layer_kind(module)
-    elif node.target is augmented:
+        kind = None if why_not_fusable(module) else layer_kind(module)
+    elif node.target is augmented_assignment:
         kind, args, in_place = "add" if args[0] == "add" else None, args[1:], True
     elif node.op in ("call_function", "call_method"):
         kind, in_place = _KIND_OF_CALL.get(node.target), name_of(node).endswith("_")

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusedet import ops
-from fusedet.nn import norm_state
+from fusedet.nn import batchnorm
 from fusedet.ops import tensors
 from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops._norm.norm import MAX_EPS, reference_activation
@@ -72,7 +72,9 @@ def batch_norm_act(
         y = F.batch_norm(x, *norm[:7]) if isinstance(norm, Norm) else type(norm).forward(norm, x)
     elif residual is None or alike:
         source = tensors.channels_last(x)
-        return norm_state.call(ops.batch_norm_act, norm, source, act=act, residual=residual)
+        return batchnorm.call_with_state(
+            ops.batch_norm_act, norm, source, act=act, residual=residual
+        )
     else:
         y = batch_norm_act(x, norm)
     if into == "residual":
@@ -85,7 +87,7 @@ def batch_norm_act(
 def batch_norm_relu_pool(x: Tensor, norm: Any) -> Tensor:
     if x.dim() != 4 or not _suits(x, norm):
         return F.max_pool2d(batch_norm_act(x, norm, "relu"), 3, 2, 1)
-    return norm_state.call(ops.batch_norm_relu_pool, norm, tensors.channels_last(x))
+    return batchnorm.call_with_state(ops.batch_norm_relu_pool, norm, tensors.channels_last(x))
 
 
 def basic_block(x: Tensor, layers: Sequence[tuple[Any, Any]], into: str | None) -> Tensor:
@@ -98,7 +100,7 @@ def basic_block(x: Tensor, layers: Sequence[tuple[Any, Any]], into: str | None) 
         y = conv2d(batch_norm_act(conv2d(x, conv1), norm1, "relu"), conv2)
         around = batch_norm_act(conv2d(x, shortcut[0][0]), shortcut[0][1]) if shortcut else x
         return batch_norm_act(y, norm2, "relu", around, into)
-    vectors = [norm_state.vectors_of(norm, x.dtype) for _, norm in layers]
+    vectors = [batchnorm.vectors_of(norm, x.dtype) for _, norm in layers]
     parts = [
         ops.ConvNorm(conv.weight, *own, *geometry[:3])
         for (conv, _), own, (geometry, _) in zip(layers, vectors, found, strict=True)
@@ -108,12 +110,12 @@ def basic_block(x: Tensor, layers: Sequence[tuple[Any, Any]], into: str | None) 
         tensors.channels_last(x),
         *parts,
         training=norm.training or vectors[0].running_mean is None,
-        momentum=norm_state.momentum_of(norm),
+        momentum=batchnorm.momentum_of(norm),
         eps=norm.eps,
     )
     if norm.training:
         for (_, norm), used, (_, shape) in zip(layers, vectors, found, strict=True):
-            norm_state.record_batch(norm, used, tensors.values_per_channel(shape))
+            batchnorm.record_batch(norm, used, tensors.values_per_channel(shape))
     return y
 
 
@@ -126,6 +128,17 @@ def spp(x: Tensor, kind: str, levels: Sequence[Mapping[str, Any]]) -> Tensor:
 
 
 ALL = (conv2d, depthwise_conv2d, batch_norm_act, batch_norm_relu_pool, basic_block, spp)
+
+
+def is_channels_last(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dim() >= 4 and x.stride(1) == 1 and x.stride(2) > 1
+
+
+def restore_layout(y: Any, was_channels_last: bool, *convolutions: Any) -> Any:
+    """Give `y` PyTorch's layout: channels-last only if the input or a filter on the way was."""
+    if was_channels_last or not isinstance(y, Tensor):
+        return y
+    return y if any(is_channels_last(conv.weight) for conv in convolutions) else y.contiguous()
 
 
 def is_pyramid(size: Pair, kind: str, levels: Sequence[Mapping[str, Any]]) -> bool:
@@ -190,10 +203,10 @@ def _block_geometry(
         source = found[0][1] if index == 1 else x.shape
         found.append((geometry, geometry.output_shape("weight", source, conv.weight)))
     settings = [
-        (norm_state.momentum_of(norm), norm.running_mean is None, norm.track_running_stats)
+        (batchnorm.momentum_of(norm), norm.running_mean is None, norm.track_running_stats)
         for _, norm in layers
     ]
     added = found[2][1] if len(found) == 3 else list(x.shape)
     agree = all(other == settings[0] for other in settings)
-    synchronized = any(norm_state.is_synchronized(norm) for _, norm in layers)
+    synchronized = any(batchnorm.is_synchronized(norm) for _, norm in layers)
     return found if agree and added == found[1][1] and not synchronized else None

@@ -1,22 +1,26 @@
-"""A module's `forward` as a rewritten graph, which is traced again when the module changes."""
+"""The `forward` that `fuse` installs: it runs a rewritten graph, and traces again on a change."""
 
+import copy
 import enum
 import inspect
 import weakref
 from collections.abc import Callable
+from functools import partial
 from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 
-from fusedet.passes.pipeline import rewritten
-from fusedet.passes.torch_private import COMPILED_CALL, has_global_hooks, has_hooks, slots
+from fusedet.nn.chained import has_global_hooks, has_hooks
+from fusedet.passes.pipeline import run_passes
+from fusedet.passes.torch_private import COMPILED_CALL, slots
+from fusedet.passes.trace_guards import MODULE_INTERNALS, PLAIN, UntraceableError, modes
 from fusedet.passes.tracing import ROOT, TENSOR, Call
-from fusedet.passes.watch import MODULE_INTERNALS, PLAIN, UntraceableError, modes
 
 _KEPT_PROGRAMS = 8
-_TORCHS_OWN = MODULE_INTERNALS - {"training", COMPILED_CALL}
+_INSTANCE_METHODS = ("forward", "__deepcopy__", "__reduce_ex__")
+_IGNORED_ATTRIBUTES = MODULE_INTERNALS - {"training", COMPILED_CALL}
 # torch 2.11 hands `_trace_while_compiling` only constants, so it finds its forward by a key.
 _FORWARDS: weakref.WeakValueDictionary[str, "FusedForward"] = weakref.WeakValueDictionary()
 
@@ -48,8 +52,8 @@ class FusedForward:
         tensors = [value for value in values if isinstance(value, Tensor)]
         plain = all(isinstance(value, (Tensor, *PLAIN)) for value in values)
         if tensors and plain and not (has_global_hooks() or torch.jit.is_tracing()):
-            named = tuple((name, _described(value)) for name, value in kwargs.items())
-            run = self._program_for(Call(tuple(_described(value) for value in args), named))
+            named = tuple((name, _placeholder_for(value)) for name, value in kwargs.items())
+            run = self._program_for(Call(tuple(_placeholder_for(value) for value in args), named))
             if run is not None:
                 return run(*tensors)
         return type(self.module).forward(self.module, *args, **kwargs)
@@ -70,37 +74,37 @@ class FusedForward:
     def _program_for(self, call: Call) -> Callable[..., Any] | None:
         if torch.compiler.is_compiling():
             _trace_while_compiling(self._key, call.args, call.kwargs)
-            program = self._known(call, _state_of(self.module))
+            program = self._lookup(call, _state_of(self.module))
             return None if program is None else program.run
-        return self.traced(call)
+        return self.trace(call)
 
-    def _known(self, call: Call, state: list[Any]) -> _Program | None:
+    def _lookup(self, call: Call, state: list[Any]) -> _Program | None:
         for program in self._programs:
             if program.call == call and program.state == state:
                 return program
         return None
 
-    def traced(self, call: Call, always: bool = False) -> Callable[..., Any] | None:
+    def trace(self, call: Call, always: bool = False) -> Callable[..., Any] | None:
         state = _state_of(self.module)
-        if (program := self._known(call, state)) is not None:
+        if (program := self._lookup(call, state)) is not None:
             return program.run
         # An attribute that changes at every step is not worth a trace each time.
         recurs, self._last_missed = self._last_missed == (call, state), (call, state)
         if len(self._programs) == _KEPT_PROGRAMS and not (recurs or always):
             return None
-        run = self._compiled(call)
+        run = self._compile(call)
         self._programs = [_Program(call, state, run), *self._programs[: _KEPT_PROGRAMS - 1]]
         return run
 
-    def _compiled(self, call: Call) -> Callable[..., Any] | None:
+    def _compile(self, call: Call) -> Callable[..., Any] | None:
         try:
-            rewrite = rewritten(self.module, call, self.inference)
+            rewrite = run_passes(self.module, call, self.inference)
         except UntraceableError:
             return None
-        return runnable(self.module, rewrite.graph).forward if rewrite.report.fused else None
+        return as_graph_module(self.module, rewrite.graph).forward if rewrite.report.fused else None
 
 
-def runnable(module: nn.Module, graph: fx.Graph) -> fx.GraphModule:
+def as_graph_module(module: nn.Module, graph: fx.Graph) -> fx.GraphModule:
     # It starts empty, since it would copy the tree, and those buffers would not follow `.to()`.
     program = fx.GraphModule(nn.Module(), fx.Graph())
     program.add_module(ROOT, module)
@@ -112,10 +116,10 @@ def runnable(module: nn.Module, graph: fx.Graph) -> fx.GraphModule:
 # torch.compile runs this in place of tracing it.
 @torch.compiler.assume_constant_result
 def _trace_while_compiling(key: str, args: Any, kwargs: Any) -> bool:
-    return _FORWARDS[key].traced(Call(args, kwargs), always=True) is not None
+    return _FORWARDS[key].trace(Call(args, kwargs), always=True) is not None
 
 
-def _described(value: Any) -> Any:
+def _placeholder_for(value: Any) -> Any:
     return TENSOR if isinstance(value, Tensor) else value
 
 
@@ -127,8 +131,8 @@ def _state_of(root: nn.Module) -> list[Any]:
         module = waiting.pop()
         state.append(has_hooks(module))
         for name, value in module.__dict__.items():
-            if name not in _TORCHS_OWN:
-                state += (name, value if isinstance(value, PLAIN) else _frozen(value))
+            if name not in _IGNORED_ATTRIBUTES:
+                state += (name, value if isinstance(value, PLAIN) else _snapshot(value))
         parameters, buffers, children = slots(module)
         for own in (parameters, buffers):
             state += [(name, t.dtype, t.device) for name, t in own.items() if t is not None]
@@ -139,12 +143,38 @@ def _state_of(root: nn.Module) -> list[Any]:
     return state
 
 
-def _frozen(value: Any) -> Any:
+def _snapshot(value: Any) -> Any:
     if isinstance(value, PLAIN):
         return value
     if isinstance(value, (tuple, list)):
-        return [_frozen(entry) for entry in value]
+        return [_snapshot(entry) for entry in value]
     if isinstance(value, dict):
-        return [(key, _frozen(entry)) for key, entry in value.items()]
+        return [(key, _snapshot(entry)) for key, entry in value.items()]
     # A forward that reads any other object has no graph.
     return id(value) if callable(value) or isinstance(value, enum.Enum) else type(value)
+
+
+def keep_in_copies(module: fx.GraphModule) -> None:
+    vars(module).update(
+        __deepcopy__=partial(_deep_copy, module), __reduce_ex__=partial(_reduce, module)
+    )
+
+
+def _deep_copy(module: fx.GraphModule, memo: dict[int, Any]) -> fx.GraphModule:
+    twin = type(module).__deepcopy__(module, memo)
+    vars(twin).update(copy.deepcopy(_stored_by_fuse(module), memo))
+    return twin
+
+
+def _reduce(module: fx.GraphModule, protocol: int) -> tuple[Any, ...]:
+    # They refer back to the module, so they follow it as its state.
+    stored, (rebuild, (attributes, *rest)) = _stored_by_fuse(module), module.__reduce__()
+    return rebuild, ({k: v for k, v in attributes.items() if k not in stored}, *rest), stored
+
+
+def _stored_by_fuse(module: fx.GraphModule) -> dict[str, Any]:
+    return {
+        k: v
+        for k, v in vars(module).items()
+        if k in _INSTANCE_METHODS or k.endswith("_folded_with")
+    }

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedet import ops
-from fusedet.nn import norm_state
+from fusedet.nn import batchnorm
 from fusedet.ops._convolution.geometry import checked_convolution
 from fusedet.ops._norm.norm import check_settings
 from fusedet.ops._replay import replayed_when
@@ -101,7 +101,7 @@ class BasicBlock(nn.Module):
         if self.downsample is not None:
             layers.append((self.downsample[0], self.downsample[1]))
         _check_norms_agree([norm for _, norm in layers])
-        vectors = [norm_state.vectors_of(norm, x.dtype) for _, norm in layers]
+        vectors = [batchnorm.vectors_of(norm, x.dtype) for _, norm in layers]
         parts = [
             ops.ConvNorm(conv.weight, *norm, conv.stride, conv.padding, conv.dilation)
             for (conv, _), norm in zip(layers, vectors, strict=True)
@@ -111,12 +111,12 @@ class BasicBlock(nn.Module):
             x,
             *parts,
             training=self.bn1.training,
-            momentum=norm_state.momentum_of(self.bn2),
+            momentum=batchnorm.momentum_of(self.bn2),
             eps=self.bn1.eps,
             groups=self.conv1.groups,
             use_global_stats=self.use_global_stats,
             trainable_statistics=self.trainable_statistics,
-            synchronized=norm_state.is_synchronized(self.bn1),
+            synchronized=batchnorm.is_synchronized(self.bn1),
             observe_hidden=(
                 (lambda hidden: hidden_max.append(_abs_max(hidden))) if self.find_conv_max else None
             ),
@@ -125,7 +125,7 @@ class BasicBlock(nn.Module):
             first = checked_convolution("", parts[0].stride, parts[0].padding, parts[0].dilation, 1)
             shapes = (first.output_shape("conv1", x.shape, self.conv1.weight), y.shape, y.shape)
             for (_, norm), used, shape in zip(layers, vectors, shapes, strict=False):
-                norm_state.record_batch(norm, used, values_per_channel(shape))
+                batchnorm.record_batch(norm, used, values_per_channel(shape))
         if self.find_conv_max:
             x_max = _abs_max(x)
             inputs = {"conv1": x_max, "conv2": hidden_max[0], "shortcut": x_max}

@@ -1,15 +1,20 @@
-"""Building small runnable torch.fx graphs op by op, for tests."""
+"""Building small runnable torch.fx graphs for tests, op by op or at random."""
 
 import copy
 import operator
+import random
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from fusedet.ops.spp import windows
+
 Spelling = Literal["module", "function", "in_place"]
+
+_SIDE = 7
 
 
 class GraphBuilder:
@@ -56,7 +61,7 @@ class GraphBuilder:
         options.setdefault("padding", options.get("dilation", 1) * (kernel_size // 2))
         conv = nn.Conv2d(self.shape(x)[1], channels, kernel_size, bias=bias, **options)
         names = ("weight", "bias", "stride", "padding", "dilation", "groups")
-        return self._layer(x, self._randomised(conv), F.conv2d, names)
+        return self._layer(x, self._randomise(conv), F.conv2d, names)
 
     def depthwise_conv2d(self, x: fx.Node, multiplier: int = 1, **options: Any) -> fx.Node:
         channels = self.shape(x)[1]
@@ -66,7 +71,7 @@ class GraphBuilder:
         kind = nn.BatchNorm2d if len(self.shape(x)) == 4 else nn.BatchNorm1d
         names = ("running_mean", "running_var", "weight", "bias", "training", "momentum", "eps")
         return self._layer(
-            x, self._randomised(kind(self.shape(x)[1], **options)), F.batch_norm, names
+            x, self._randomise(kind(self.shape(x)[1], **options)), F.batch_norm, names
         )
 
     def relu(self, x: fx.Node) -> fx.Node:
@@ -149,10 +154,90 @@ class GraphBuilder:
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, dtype=self.dtype)
 
-    def _randomised(self, layer: nn.Module) -> nn.Module:
+    def _randomise(self, layer: nn.Module) -> nn.Module:
         """Randomise a layer's state, since a norm that is the identity would hide a wrong fold."""
         for name, tensor in layer.to(self.dtype).state_dict().items():
             if tensor.is_floating_point():
                 values = self._random(*tensor.shape) / tensor[0].numel() ** 0.5
                 tensor.copy_(values.abs() + 0.5 if name == "running_var" else values)
         return layer
+
+
+def random_graph(seed: int, steps: int = 8) -> tuple[fx.GraphModule, list[Tensor]]:
+    """Generate a random float64 model that returns a tuple, and its inputs.
+
+    An in-place op may overwrite what autograd needs, so backward need not work.
+    """
+    graph = _RandomGraph(seed)
+    for _ in range(steps):
+        graph.grow()
+    results = [graph.maps[-1], graph.pick(), *graph.vectors]
+    return graph.builder.build(*results), graph.builder.inputs
+
+
+class _RandomGraph:
+    def __init__(self, seed: int) -> None:
+        self.rng, self.builder = random.Random(seed), GraphBuilder(seed=seed)
+        self.maps = [self.builder.data(3, 4, _SIDE, _SIDE)]
+        self.vectors: list[fx.Node] = []
+        self.layers: list[fx.Node] = []
+
+    def pick(self) -> fx.Node:
+        return self.maps[-1] if self.rng.random() < 0.6 else self.rng.choice(self.maps)
+
+    def grow(self) -> None:
+        x = self.pick()
+        choices: list[Callable[[fx.Node], object]] = [
+            self.block,
+            self.head,
+            self.repeat,
+            lambda x: self.activate(self.add(self.norm(self.conv(x)), self.pick())),
+            lambda x: self.activate(self.norm(self.keep(self.builder.depthwise_conv2d(x)))),
+            lambda x: self.keep(self.builder.dropout(x)),
+            lambda x: self.keep(self.builder.call("view_as", x, x)),
+            lambda x: self.add(x, self.pick()),
+            self.activate,
+            self.conv,
+            self.norm,
+        ]
+        self.rng.choice(choices)(x)
+
+    def keep(self, node: fx.Node) -> fx.Node:
+        self.maps.append(node)
+        self.builder.spelling = self.rng.choice(get_args(Spelling))
+        return node
+
+    def conv(self, x: fx.Node) -> fx.Node:
+        size, bias = self.rng.choice((1, 3)), self.rng.random() < 0.15
+        self.layers.append(self.builder.conv2d(x, 4, size, bias))
+        return self.keep(self.layers[-1])
+
+    def norm(self, x: fx.Node) -> fx.Node:
+        self.layers.append(self.builder.batch_norm(x, affine=self.rng.random() < 0.9))
+        return self.keep(self.layers[-1])
+
+    def repeat(self, x: fx.Node) -> None:
+        if self.layers:
+            self.keep(self.builder.again(self.rng.choice(self.layers), x))
+
+    def activate(self, x: fx.Node) -> fx.Node:
+        return self.keep((self.builder.relu if self.rng.random() < 0.85 else self.builder.relu6)(x))
+
+    def add(self, a: fx.Node, b: fx.Node) -> fx.Node:
+        return self.keep(self.builder.elementwise_add(*self.rng.sample((a, b), 2)))
+
+    def block(self, x: fx.Node) -> None:
+        y = self.norm(self.conv(self.activate(self.norm(self.conv(x)))))
+        if self.rng.random() < 0.25:
+            self.grow()
+        self.activate(self.add(y, self.norm(self.conv(x)) if self.rng.random() < 0.5 else x))
+
+    def head(self, x: fx.Node) -> None:
+        builder, kind, levels = self.builder, self.rng.choice(("max", "avg")), []
+        for level in range(self.rng.randint(1, 3)):
+            window = windows(_SIDE, 2**level)
+            padding = window.before if self.rng.random() < 0.9 else 0
+            levels.append(builder.flatten(builder.pool2d(x, kind, window.size, None, padding)))
+        pooled = builder.concat(levels)
+        product = builder.mul(pooled, builder.parameter(builder.shape(pooled)[1], 5))
+        self.vectors.append(builder.elementwise_add(product, builder.parameter(5)))

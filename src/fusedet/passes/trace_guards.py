@@ -36,7 +36,7 @@ def under_autocast() -> bool:
 
 
 @contextmanager
-def watched(root: nn.Module, refuse: Refuse) -> Iterator[None]:
+def guard_trace(root: nn.Module, refuse: Refuse) -> Iterator[None]:
     """Refuse side effects, random draws and unguarded reads during one trace of `root`.
 
     Other threads are unaffected, and the modules are restored afterwards.
@@ -68,9 +68,9 @@ def watched(root: nn.Module, refuse: Refuse) -> Iterator[None]:
 
     with (
         _without_side_effects(root),
-        _without_chance(refuse),
-        torch_private.replaced(nn.Module, "__getattribute__", read),
-        torch_private.replaced(nn.Module, "__setattr__", write),
+        _without_random_draws(refuse),
+        torch_private.patch_attribute(nn.Module, "__getattribute__", read),
+        torch_private.patch_attribute(nn.Module, "__setattr__", write),
         torch_private.on_function_applied(applied),
     ):
         yield
@@ -84,7 +84,7 @@ def _is_guarded(value: Any) -> bool:
 
 
 @contextmanager
-def _without_chance(refuse: Refuse) -> Iterator[None]:
+def _without_random_draws(refuse: Refuse) -> Iterator[None]:
     """Refuse random draws while tracing, since the graph would repeat the number in every call.
 
     torch's are caught on this thread before they happen. Python's and NumPy's show only in states
