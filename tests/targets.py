@@ -32,12 +32,13 @@ BUILDS = {
     # Registers of 16 bytes and no intrinsics, as on NEON.
     "baseline": (CPU_SOURCES, ["-O2"]),
     "avx2": (CPU_SOURCES, ["-O2", "-mavx2", "-mfma"]),
-    # The 16-bit cores below AMX: vpmaddwd in 512 bits, and then vpdpwssd and vdpbf16ps.
+    # The 16-bit instructions of CPUs without AMX: 512-bit vpmaddwd, then vpdpwssd and vdpbf16ps.
     "avx512": (CPU_SOURCES, ["-O2", "-march=skylake-avx512"]),
     "avx512_bf16": (CPU_SOURCES, ["-O2", "-march=cooperlake"]),
 }
 # The stand-in's multiprocessors, and whether its blocks and threads run from the last to the first.
-# With 19, small tensors loop, and yet a reduction has more blocks than a warp has lanes.
+# 19 are few enough that kernels loop over small tensors, and enough that a reduction has more
+# blocks than a warp has lanes.
 STANDINS = {"standin": (19, False), "standin-reversed": (19, True), "standin-132": (132, False)}
 NEEDS_GPU = pytest.mark.gpu
 

@@ -126,7 +126,7 @@ def block_errors(channels, width, stride, training):
 @on_every_core
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("shape", [(32, 32, None), (40, 40, None), (48, 16, 1), (21, 64, 2)])
-def test_so_does_a_block(target, method, shape, training):
+def test_a_block_errs_at_most_twice_as_much_as_pytorch(target, method, shape, training):
     """Over several blocks, since a norm's few gradients may all round luckily in one."""
     runs = [block_errors(*shape, training) for _ in range(4)]
     for name in runs[0]:

@@ -210,7 +210,7 @@ def test_an_impossible_size_is_not_called_out_of_memory():
         kernels.space_to_depth(pixels, pixels, [0, 0], [2**24, 2**24])
 
 
-def test_neither_is_a_fault_of_the_gpu(monkeypatch):
+def test_a_gpu_fault_is_not_called_out_of_memory(monkeypatch):
     arguments = (randn(1, 2**16), None, [1, 2**16, 2**15, 2**15], 1)
     with Target("standin").active():
         with pytest.raises(RuntimeError, match="out of memory"):

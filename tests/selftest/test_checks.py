@@ -123,7 +123,7 @@ def test_no_result_in_16_bits_is_allowed_more_than_a_few_roundings(dtype):
     assert loose == []
 
 
-class Spoiled(TorchDispatchMode):
+class ScaleResults(TorchDispatchMode):
     """Makes one raw operator's results a little wrong."""
 
     def __init__(self, name, factor=1.002):
@@ -158,14 +158,14 @@ def test_an_error_in_any_kernel_fails_every_operator_that_uses_it(key):
         own = registered(key) - (registered("standin") if key == "cpu" else set())
         uses = [(op, kernel) for op in OPERATORS for kernel in sorted(kernels_of(op) & own)]
         for operator, kernel in uses:
-            with Spoiled(kernel):
+            with ScaleResults(kernel):
                 found = find_check(operator)(SeededTensors(CPU, torch.float32))
                 assert not all(deviation.passes for deviation in found), (operator, kernel)
 
 
 @pytest.mark.parametrize("kernel", ["implicit_gemm_forward", "implicit_gemm_backward"])
-def test_so_does_one_in_a_kernel_that_takes_only_bfloat16(kernel):
-    with Spoiled(kernel, factor=1.03):
+def test_an_error_in_a_bfloat16_only_kernel_fails_conv2d(kernel):
+    with ScaleResults(kernel, factor=1.03):
         assert not all(
             found.passes for found in find_check("conv2d")(SeededTensors(CPU, torch.bfloat16))
         )

@@ -103,7 +103,10 @@ class NormVectors(NamedTuple):
 def call_with_state(
     operator: Callable[..., Tensor], norm: nn.BatchNorm2d, x: Tensor, **others: Any
 ) -> Tensor:
-    """Call an operator that starts with `batch_norm_act`'s arguments, with `norm`'s state."""
+    """Call `operator` on `x` with `norm`'s state, and update the norm's buffers.
+
+    The operator's first eight arguments must be those of `ops.batch_norm_act`.
+    """
     vectors = vectors_of(norm, x.dtype)
     training = norm.training or vectors.running_mean is None
     others["synchronized"] = is_synchronized(norm)
@@ -114,7 +117,7 @@ def call_with_state(
 
 
 def vectors_of(norm: nn.BatchNorm2d, dtype: torch.dtype) -> NormVectors:
-    """The norm's vectors in the dtype that inputs of `dtype` need: copies after `.half()`."""
+    """Return the norm's vectors in the dtype that the kernels need. A 16-bit norm gives copies."""
     hidden = norm.training and not norm.track_running_stats
     running = (None, None) if hidden else (norm.running_mean, norm.running_var)
     wanted = math_dtype(dtype)
@@ -136,7 +139,7 @@ def momentum_of(norm: nn.BatchNorm2d) -> float:
 
 
 def record_batch(norm: nn.BatchNorm2d, used: NormVectors, values_per_channel: int) -> None:
-    """Increment `num_batches_tracked`, and copy back running statistics updated as copies."""
+    """Increment `num_batches_tracked`, and write back running statistics that were copies."""
     alone = values_per_channel == 1 and not (is_synchronized(norm) and has_several_ranks())
     if used.running_mean is None or alone:
         return

@@ -26,15 +26,20 @@ def chained(
     layers: Sequence[ConvAndNorm],
     shortcut: nn.Module | None = None,
 ) -> Tensor:
-    """Run each (convolution, `BatchNormAct2d`) in turn. The last norm adds `shortcut(x)`.
+    """Run pairs of a convolution and a `BatchNormAct2d` in turn, fused where possible.
 
-    On the CPU's kernels they are one operator, which writes only the convolutions' outputs and the
-    result. Where gradients are on, that needs ReLU between them. Otherwise each pair is an
+    On the CPU's kernels all pairs form one operator, which writes only the convolutions' outputs
+    and the result. With gradients on, that needs ReLU between the pairs; otherwise each pair is an
     operator. Modules with hooks, or of other types, are called one by one.
+
+    Args:
+        x: The input [N, C, H, W].
+        layers: The (convolution, norm) pairs.
+        shortcut: A module whose result on `x` is added before the last activation.
     """
     adds_input = type(shortcut) is nn.Identity
-    around: list[Any] = [] if shortcut is None or adds_input else [shortcut]
-    if not _fuses(x, layers, around):
+    projection: list[Any] = [] if shortcut is None or adds_input else [shortcut]
+    if not _fuses(x, layers, projection):
         *hidden, (convolution, norm) = layers
         y = x
         for layer in hidden:
@@ -44,7 +49,7 @@ def chained(
         y = norm(convolution(y), *(() if shortcut is None else (shortcut(x),)))
         return y
 
-    pairs: list[Any] = [*layers, *around]
+    pairs: list[Any] = [*layers, *projection]
     run = partial(_as_one_operator, pairs, len(layers), adds_input)
     if any(norm.training for _, norm in pairs):
         return run(x)
@@ -73,19 +78,19 @@ def _as_one_operator(pairs: Sequence[Any], depth: int, adds_input: bool, x: Tens
 
 
 class ConvNormAct(nn.Sequential):
-    """A convolution and a `BatchNormAct2d`, which run `chained`."""
+    """A `Sequential` of a convolution and a `BatchNormAct2d`, which run as one operator."""
 
     def forward(self, input: Tensor) -> Tensor:
         y: Tensor = chained(input, [self]) if len(self) == 2 else super().forward(input)
         return y
 
 
-def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> bool:
+def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], projection: Sequence[Any]) -> bool:
     usable = isinstance(x, Tensor) and x.dim() == 4 and x.dtype in tensors.FLOAT_DTYPES
     if not (usable and tensors.kernel_family(x) == "cpu" and use_kernels(x.device, "basic_block")):
         return False
     if has_global_hooks() or not all(
-        _is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in around
+        _is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in projection
     ):
         return False
     only_infers = not torch.is_grad_enabled() and getattr(layers[0][1], "act", None) == "relu6"
@@ -96,7 +101,7 @@ def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> b
         and conv.bias is None
         and getattr(conv, "act", "identity") == "identity"
         and act in (None, norm.act)
-        for (conv, norm), act in zip((*layers, *around), acts, strict=False)
+        for (conv, norm), act in zip((*layers, *projection), acts, strict=False)
     )
 
 
@@ -105,6 +110,7 @@ def _is_plain(module: nn.Module, *kinds: type) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs hooks of its own. torch has no public way to ask."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -114,6 +120,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def has_global_hooks() -> bool:
+    """Whether any hook is registered for all modules."""
     return bool(
         torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks

@@ -1,4 +1,4 @@
-"""Inference with little Python: under `FixedWeights`, a layer's kernel calls are recorded once."""
+"""Recording a layer's kernel calls under `FixedWeights`, so that inference skips its Python."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class _Call(NamedTuple):
     arguments: list[Any]
     keywords: dict[str, Any]
     slots: list[tuple[int, int]]
-    """For each argument that depends on the inputs: its position, and that of its value."""
+    """For each argument that depends on the inputs: its position, and its index in the values."""
 
 
 def _results(result: Any) -> tuple[Any, ...]:
@@ -28,7 +28,7 @@ def _results(result: Any) -> tuple[Any, ...]:
 
 
 class _Recorder(TorchDispatchMode):
-    """Keeps the calls that depend on the inputs. What the others made becomes their constants."""
+    """Records the calls that depend on the inputs. Results of other calls become constants."""
 
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         super().__init__()
@@ -54,14 +54,14 @@ class _Recorder(TorchDispatchMode):
 def run_or_replay(
     owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs: Any
 ) -> Tensor:
-    """`forward(*inputs)`, or a replay of its operators for earlier inputs of the same kind.
+    """Return `forward(*inputs)`, by a replay if inputs of this shape, layout and dtype were seen.
 
-    `forward` may depend only on its tensors and on the `owners`' weights, and have no other effect.
+    `forward` may depend only on its inputs and the `owners`' weights, and must have no side effect.
     """
     cache = fixed_weights.active_cache()
     if cache is None or torch.is_grad_enabled() or not _on_cpu_kernels(inputs):
         return forward(*inputs)
-    if needs_derivative(*inputs):  # in forward mode, whose tangents a replay would drop
+    if needs_derivative(*inputs):  # A replay would drop forward-mode tangents.
         return forward(*inputs)
     key = (owners, *((x.shape, x.stride(), x.dtype, convolution_dtype(x)) for x in inputs))
     if key not in cache:
@@ -79,7 +79,10 @@ def run_or_replay(
 
 
 def replayed_when(is_frozen: Callable[[Any], bool]) -> Callable[[Forward], Forward]:
-    """Decorates a module's `forward`, which calls no other module, to be `run_or_replay`."""
+    """Decorate a module's `forward` to use `run_or_replay` whenever `is_frozen(module)` holds.
+
+    That `forward` must not call other modules, since a replay would skip their hooks.
+    """
 
     def decorate(forward: Forward) -> Forward:
         @functools.wraps(forward)

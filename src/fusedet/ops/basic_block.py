@@ -65,10 +65,12 @@ def basic_block(
 
     def add_layer(name: str, part: ConvNorm, shape: Sequence[int]) -> list[int]:
         conv = checked_convolution(f"{name}.", part.stride, part.padding, part.dilation, groups)
-        asked = Statistics(
+        requested = Statistics(
             part.running_mean, part.running_var, from_batch, momentum, eps, synchronized
         )
-        return chain.add(name, conv, asked, Parameters(part.filter, part.weight, part.bias), shape)
+        return chain.add(
+            name, conv, requested, Parameters(part.filter, part.weight, part.bias), shape
+        )
 
     main_shape = add_layer("second", second, add_layer("first", first, x.shape))
     added_shape = list(x.shape) if shortcut is None else add_layer("shortcut", shortcut, x.shape)

@@ -42,8 +42,8 @@ def batch_norm_act(
     """
     tensors.check_input("x", x, ranks=(2, 3, 4, 5))
     norm.check_activation(act)
-    asked = Statistics(running_mean, running_var, training, momentum, eps, synchronized)
-    statistics = norm.checked_statistics("", x, x.shape, asked, weight, bias)
+    requested = Statistics(running_mean, running_var, training, momentum, eps, synchronized)
+    statistics = norm.checked_statistics("", x, x.shape, requested, weight, bias)
     if residual is not None:
         if isinstance(residual, Tensor) and tensors.autocast_enabled(x):
             residual = residual.to(x.dtype)

@@ -32,8 +32,8 @@ def batch_norm_relu_pool(
         x: The input [N, C, H, W]. The other arguments are those of `batch_norm_act`.
     """
     tensors.check_images("x", x)
-    asked = Statistics(running_mean, running_var, training, momentum, eps, synchronized)
-    statistics = norm.checked_statistics("", x, x.shape, asked, weight, bias)
+    requested = Statistics(running_mean, running_var, training, momentum, eps, synchronized)
+    statistics = norm.checked_statistics("", x, x.shape, requested, weight, bias)
     if not use_kernels(x.device, "batch_norm_relu_pool"):
         y = F.relu(norm.reference_norm(x, statistics, weight, bias), inplace=True)
         return F.max_pool2d(y, kernel_size=3, stride=2, padding=1)
@@ -44,7 +44,7 @@ def batch_norm_relu_pool(
 
 
 class _FusedBatchNormReluPool(torch.autograd.Function):
-    """Pools first, so that the norm, the ReLU and their gradient sums see only pooled values."""
+    """Pools first, so that the norm and the ReLU process a quarter of the values."""
 
     @staticmethod
     def forward(
@@ -57,9 +57,9 @@ class _FusedBatchNormReluPool(torch.autograd.Function):
     ) -> Tensor:
         whole = norm.pending_norm(x, statistics, weight, bias)
         picked, taps = kernels.max_pool_pick(x, whole.weight, keep)
-        winners = whole._replace(x=picked)
-        y, mask = norm.apply_norm(winners, None, "relu", keep)
-        ctx.save_for_backward(x, taps, mask, *winners)
+        pooled = whole._replace(x=picked)
+        y, mask = norm.apply_norm(pooled, None, "relu", keep)
+        ctx.save_for_backward(x, taps, mask, *pooled)
         ctx.statistics = statistics.for_backward()
         return y
 
@@ -67,11 +67,11 @@ class _FusedBatchNormReluPool(torch.autograd.Function):
     @first_order_only
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, taps, mask, *saved = ctx.saved_tensors
-        picked, stats, weight, _ = winners = PendingNorm(*saved)
+        picked, stats, weight, _ = pooled = PendingNorm(*saved)
         sums, dpicked = kernels.batch_norm_grad_sums(channels_last(dy), mask, picked, stats, True)
         dx = None
         if ctx.needs_input_grad[0]:
             count = tensors.values_per_channel(x.shape)
-            correcting = norm.statistics_grad_sums(sums, ctx.statistics, x.shape)
-            dx = kernels.max_pool_grad_input(x, dpicked, taps, stats, weight, correcting, count)
-        return dx, *norm.affine_grads(sums, winners), None, None
+            stats_sums = norm.statistics_grad_sums(sums, ctx.statistics, x.shape)
+            dx = kernels.max_pool_grad_input(x, dpicked, taps, stats, weight, stats_sums, count)
+        return dx, *norm.affine_grads(sums, pooled), None, None

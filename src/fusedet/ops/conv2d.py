@@ -55,8 +55,8 @@ def conv2d(
         return norm.reference_activation(y, act)
     algorithm = choose_algorithm(convolution, x, x.shape, weight)
     source, weight = channels_last(x), cast_filter(algorithm, weight)
-    if _takes_blocks(convolution, x) and not tensors.needs_derivative(x):
-        convolution, source, weight = _in_blocks(convolution, source, weight)
+    if _suits_space_to_depth(convolution, x) and not tensors.needs_derivative(x):
+        convolution, source, weight = _space_to_depth(convolution, source, weight)
     if bias is not None:
         bias = bias.to(tensors.math_dtype(weight.dtype)).contiguous()
     with_mask = act != "identity" and tensors.needs_backward(x, weight, bias)
@@ -71,13 +71,13 @@ def aligned_channels(count: int, device: torch.device) -> int:
     return count + -count % multiple if use_kernels(device, "conv2d") else count
 
 
-def _takes_blocks(convolution: Convolution, x: Tensor) -> bool:
-    """Whether this is a stride-2 stem on CUDA, whose few channels cuDNN would have to pad."""
+def _suits_space_to_depth(convolution: Convolution, x: Tensor) -> bool:
+    """Whether this is a stride-2 stem on CUDA, with so few channels that cuDNN would pad them."""
     halving = convolution == Convolution((2, 2), convolution.padding, (1, 1), groups=1)
     return tensors.kernel_family(x) == "cuda" and halving and x.shape[1] <= _SLOTS
 
 
-def _in_blocks(
+def _space_to_depth(
     convolution: Convolution, x: Tensor, weight: Tensor
 ) -> tuple[Convolution, Tensor, Tensor]:
     """Rewrite a stride-2 convolution as a stride-1 one by space-to-depth on 2x2 blocks."""

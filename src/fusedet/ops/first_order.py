@@ -1,4 +1,4 @@
-"""Refusing the second derivative of a backward that runs on kernels."""
+"""A decorator that refuses second derivatives, which the kernels do not compute."""
 
 import functools
 from collections.abc import Callable
@@ -12,8 +12,8 @@ Backward = TypeVar("Backward", bound=Callable[..., Any])
 def first_order_only(backward: Backward) -> Backward:
     """Make an `autograd.Function`'s backward raise under `create_graph=True`.
 
-    torch's `once_differentiable` objects only if the upstream gradient requires one itself, so a
-    gradient penalty would count as a constant.
+    torch's `once_differentiable` raises only if the upstream gradient itself requires a gradient,
+    so it would silently treat a gradient penalty as a constant.
     """
 
     @functools.wraps(backward)

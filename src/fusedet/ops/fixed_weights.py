@@ -13,11 +13,11 @@ _thread = threading.local()
 
 
 class FixedWeights:
-    """A context manager in which the CPU's operators cast, fold and transform a filter once.
+    """A context manager for CPU inference that casts, folds and packs each filter only once.
 
-    The modules of `fusedet.nn` also record their kernels' calls, and replay them without checks.
-    The cache takes four times the filters' memory, and lives as long as this object. Make a new
-    one after any change to the weights or the running statistics.
+    The modules of `fusedet.nn` also record their kernel calls, and replay them without checks.
+    The cache takes up to four times the filters' memory, and lives as long as this object. Make a
+    new one after any change to the weights or the running statistics.
     """
 
     def __init__(self) -> None:
@@ -39,16 +39,19 @@ def active_cache() -> dict[object, Any] | None:
 
 
 def is_fixed(filter_: Tensor) -> bool:
-    """Whether what is made of this filter is kept. Any but a parameter may be a temporary."""
+    """Whether this filter's packed forms are cached. Only a parameter outlives the call."""
     return isinstance(filter_, torch.nn.Parameter) and active_cache() is not None
 
 
 def cached_for_filter(
     filter_: Tensor, others: Sequence[Tensor | None], make: Callable[[], Value], kind: object = None
 ) -> Value:
-    """Return `make()`, cached in the active `FixedWeights`. It may depend only on these tensors.
+    """Return `make()`, from the active `FixedWeights` if the filter is fixed.
 
-    `kind` tells apart the things that are made of one filter.
+    Args:
+        filter_, others: All the tensors that the value depends on.
+        make: Computes the value.
+        kind: Tells apart several values of the same filter.
     """
     cache, sources = active_cache(), (filter_, *others)
     if cache is None or not is_fixed(filter_):

@@ -60,6 +60,7 @@ class Windows(NamedTuple):
 
 
 def windows(side: int, number: int) -> Windows:
+    """Split a side into `number` equal windows, with the padding shared between both ends."""
     size = (side + number - 1) // number
     spare = size * number - side
     return Windows(side, number, size, (spare + 1) // 2, spare // 2)

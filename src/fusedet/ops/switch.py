@@ -56,7 +56,9 @@ def backend(name: Backend) -> Iterator[None]:
 
 
 def resolve_backend(device: torch.device | str) -> Literal["fused", "mixed", "reference"]:
-    """Return the backend in effect: "mixed" if some operators, the `fallbacks`, run as references.
+    """Return the backend that runs on a device: "fused", "reference" or "mixed".
+
+    "mixed" means that some operators have fallen back to plain PyTorch. `fallbacks` lists them.
 
     Args:
         device: The device to ask about. Its kernels are built and checked at first use.
@@ -79,7 +81,7 @@ def fallbacks(device: torch.device | str) -> dict[str, str]:
 def failed_operators(device: torch.device) -> dict[str, str]:
     """The operators that failed their check on `device`, each with its failure."""
     use_kernels(device)
-    return dict(_faulty.get(str(_numbered(device.type, device.index)), {}))
+    return dict(_faulty.get(str(_canonical_device(device.type, device.index)), {}))
 
 
 def may_fall_back() -> bool:
@@ -102,13 +104,13 @@ def use_kernels(device: torch.device, operator: str | None = None) -> bool:
 def load_unchecked(library: Path, device: torch.device) -> None:
     """Load the kernels without their self-test, for the process that runs the self-test."""
     builder.load_library(library)
-    _failures[str(_numbered(device.type, device.index))] = None
+    _failures[str(_canonical_device(device.type, device.index))] = None
 
 
-# torch.compile runs this while it traces, in place of tracing it.
+# torch.compile calls this at trace time and keeps the result, instead of tracing into it.
 @torch.compiler.assume_constant_result
 def _kernels_ready(kind: str, index: int | None, operator: str | None, required: bool) -> bool:
-    device = _numbered(kind, index)
+    device = _canonical_device(kind, index)
     name = str(device)
     if name not in _failures:
         with _loading:
@@ -128,7 +130,7 @@ def _kernels_ready(kind: str, index: int | None, operator: str | None, required:
         return False
     if not faulty:
         return True
-    failed = f"Some fused operators failed their check on {name}: {_described(faulty)}"
+    failed = f"Some fused operators failed their check on {name}: {_describe_failures(faulty)}"
     if not required:
         _warn_once(name, f"{failed} Until they pass, those run as plain PyTorch.")
     elif operator in faulty:
@@ -138,7 +140,8 @@ def _kernels_ready(kind: str, index: int | None, operator: str | None, required:
     return operator not in faulty
 
 
-def _numbered(kind: str, index: int | None) -> torch.device:
+def _canonical_device(kind: str, index: int | None) -> torch.device:
+    """The device with an explicit index if it is a GPU, and with none otherwise."""
     if kind != "cuda":
         return torch.device(kind)
     if index is None:
@@ -152,7 +155,7 @@ def _warn_once(device: str, message: str) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def _described(faulty: Mapping[str, str]) -> str:
+def _describe_failures(faulty: Mapping[str, str]) -> str:
     by_problem: dict[str, list[str]] = {}
     for operator, problem in faulty.items():
         by_problem.setdefault(problem, []).append(operator)
@@ -161,7 +164,7 @@ def _described(faulty: Mapping[str, str]) -> str:
 
 
 def _try_loading(device: torch.device) -> str | None:
-    if device.type == "meta":  # which needs only the shape rules
+    if device.type == "meta":  # Meta tensors need only the fakes.
         return None
     try:
         library = builder.build(builder.recipe_for(device))
@@ -169,7 +172,7 @@ def _try_loading(device: torch.device) -> str | None:
             found = verdicts.verdicts_for(library, device)
             faulty = {name: verdict.problem for name, verdict in found.items() if verdict.problem}
             if len(faulty) == len(found):
-                return f"None passed its check: {_described(faulty)}"
+                return f"None passed its check: {_describe_failures(faulty)}"
             _faulty[str(device)] = faulty
         builder.load_library(library)
     except KernelsUnavailableError as error:

@@ -16,7 +16,7 @@ Pair = tuple[int, int]
 
 
 def math_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype that values of `dtype` are computed in."""
+    """The dtype that the kernels compute in for inputs of `dtype`: float32 or float64."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -27,8 +27,8 @@ def values_per_channel(shape: Sequence[int]) -> int:
 def channels_last(x: Tensor) -> Tensor:
     """Make `x` dense with dimension 1 innermost, without a copy if it already is."""
     if x.dim() == 4:
-        # Compiled by torch 2.11, an autograd function loses the gradient of a result that went
-        # through a `contiguous` with nothing to do.
+        # Under torch.compile in torch 2.11, a no-op `contiguous` inside an autograd function loses
+        # the gradient.
         layout = torch.channels_last
         return x if x.is_contiguous(memory_format=layout) else x.contiguous(memory_format=layout)
     return x.movedim(1, -1).contiguous().movedim(-1, 1)
@@ -60,7 +60,7 @@ def convolution_dtype(x: Tensor) -> torch.dtype:
 
 
 def autocast_filter(filter_: Tensor) -> Tensor:
-    """The filter as a convolution casts it. Under `FixedWeights`, the CPU casts it once."""
+    """Cast a filter as autocast would. Under `FixedWeights`, the CPU caches the result."""
     dtype = convolution_dtype(filter_)
     if dtype != filter_.dtype and filter_.device.type == "cpu" and not torch.is_grad_enabled():
         return cached_for_filter(filter_, (), partial(filter_.to, dtype), kind=dtype)
@@ -72,7 +72,7 @@ def needs_backward(*tensors: Tensor | None) -> bool:
 
 
 def needs_derivative(*tensors: Tensor | None) -> bool:
-    """Whether either mode of autograd follows one of them, so that no shortcut may bypass it."""
+    """Whether reverse-mode or forward-mode autograd tracks any of these tensors."""
     return needs_backward(*tensors) or any(
         t is not None and unpack_dual(t).tangent is not None for t in tensors
     )
@@ -108,7 +108,7 @@ def check_tensor(
 
 
 def as_pair(name: str, value: int | Sequence[int], minimum: int) -> Pair:
-    """A (height, width) setting, from one number or two."""
+    """Validate a setting of one number or two, and return it as (height, width)."""
     pair = tuple(value) if isinstance(value, (tuple, list)) else (value, value)
     if len(pair) != 2 or not all(isinstance(side, int) and side >= minimum for side in pair):
         raise ValueError(f"{name} must be one or two integers of at least {minimum}, got {value!r}")

@@ -9,7 +9,7 @@ from fusedet.passes import fused_calls, torch_private
 from fusedet.passes.canonical_ops import name_of, op_of, why_not_fusable
 from fusedet.passes.tracing import augmented_assignment, is_layer
 
-# Ops that give a new tensor of their input's layout, with the same values in any layout.
+# Ops whose values do not depend on the input's memory layout, and whose result keeps that layout.
 _LAYOUT_FREE_KINDS = ("conv2d", "batch_norm", "relu", "relu6", "hardtanh", "add")
 _LAYOUT_FREE_LAYERS = (
     nn.SiLU,
@@ -28,7 +28,7 @@ _ARGUMENTS = "the arguments, which may be one tensor"
 
 
 def is_elementwise_or_pool(node: fx.Node, root: nn.Module) -> bool:
-    """Whether the node's values ignore the layout, and it gives a new tensor or its first input."""
+    """Whether the node computes the same in any layout, and returns a new tensor or its input."""
     op = op_of(node, root)
     if op.kind:
         pools = op.kind.endswith("pool") and not op.args.get("return_indices")
@@ -103,6 +103,7 @@ def state_of(node: fx.Node, root: nn.Module) -> set[Hashable]:
 
 
 def _is_builtin(node: fx.Node) -> bool:
+    """Whether the node calls a tensor method, or a function of torch or Python itself."""
     if node.op == "call_method":
         return True
     home = getattr(node.target, "__module__", None) or ""

@@ -1,4 +1,4 @@
-"""What a node computes, whether it is spelled as a module, a function or a method."""
+"""What a node computes, in one form whether it calls a module, a function or a method."""
 
 import operator
 from typing import Any, NamedTuple
@@ -94,6 +94,7 @@ def layer_kind(module: nn.Module) -> str | None:
 
 
 def why_not_fusable(module: nn.Module) -> str | None:
+    """Why no pass may replace a call of this module, or None."""
     if nn.utils.parametrize.is_parametrized(module):
         return "its weights are parametrized"
     return why_opaque(module)
@@ -105,7 +106,7 @@ def name_of(node: fx.Node) -> str:
 
 
 def op_of(node: Any, root: nn.Module) -> Op:
-    """Describe a node as an `Op`. The kind is "" for a value that no pass knows or may touch."""
+    """Describe a node as an `Op`. The kind is "" if no pass knows it or may fuse it."""
     if not isinstance(node, fx.Node):
         return _UNKNOWN
     module, args, in_place = None, node.args, False

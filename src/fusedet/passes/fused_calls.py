@@ -22,7 +22,7 @@ from fusedet.passes import torch_private
 
 
 class Conv(NamedTuple):
-    """`F.conv2d`'s arguments, under the names of `nn.Conv2d`'s attributes."""
+    """`F.conv2d`'s arguments, which stand in for an `nn.Conv2d` by their names."""
 
     weight: Tensor
     bias: Tensor | None
@@ -33,7 +33,7 @@ class Conv(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """`F.batch_norm`'s arguments, under the names of `nn.BatchNorm2d`'s attributes."""
+    """`F.batch_norm`'s arguments, which stand in for an `nn.BatchNorm2d` by their names."""
 
     running_mean: Tensor | None
     running_var: Tensor | None
@@ -93,7 +93,7 @@ def batch_norm_relu_pool(x: Tensor, norm: Any) -> Tensor:
 def basic_block(x: Tensor, layers: Sequence[tuple[Any, Any]], into: str | None) -> Tensor:
     """Run a basic block. `layers` has (conv, norm) for the first, second and optional shortcut."""
     found = _block_geometry(x, layers)
-    # Under autocast, a float32 x would make the model's sum float32.
+    # Under autocast, adding a float32 x promotes the sum to float32, unlike the fused block.
     promotes = len(layers) == 2 and into != "norm" and x.dtype != tensors.convolution_dtype(x)
     if found is None or promotes:
         (conv1, norm1), (conv2, norm2), *shortcut = layers
@@ -135,7 +135,10 @@ def is_channels_last(x: Any) -> bool:
 
 
 def restore_layout(y: Any, was_channels_last: bool, *convolutions: Any) -> Any:
-    """Give `y` PyTorch's layout: channels-last only if the input or a filter on the way was."""
+    """Give `y` the layout that the unfused model would have given it.
+
+    That is channels-last only if the input or a filter on the way was.
+    """
     if was_channels_last or not isinstance(y, Tensor):
         return y
     return y if any(is_channels_last(conv.weight) for conv in convolutions) else y.contiguous()
@@ -162,6 +165,7 @@ def is_pyramid(size: Pair, kind: str, levels: Sequence[Mapping[str, Any]]) -> bo
 
 
 def pair(value: Any) -> Any:
+    """Return a size argument of PyTorch as (height, width)."""
     if isinstance(value, (tuple, list)):
         return tuple(value) * (2 if len(value) == 1 else 1)
     return value, value

@@ -21,7 +21,7 @@ from fusedet.passes.tracing import ROOT, TENSOR, Call
 _KEPT_PROGRAMS = 8
 _INSTANCE_METHODS = ("forward", "__deepcopy__", "__reduce_ex__")
 _IGNORED_ATTRIBUTES = MODULE_INTERNALS - {"training", COMPILED_CALL}
-# torch 2.11 hands `_trace_while_compiling` only constants, so it finds its forward by a key.
+# torch 2.11 passes only constants to `_trace_while_compiling`, so it looks its forward up by key.
 _FORWARDS: weakref.WeakValueDictionary[str, "FusedForward"] = weakref.WeakValueDictionary()
 
 
@@ -29,15 +29,15 @@ class _Program(NamedTuple):
     call: Call
     state: list[Any]
     run: Callable[..., Any] | None
-    """None where there is nothing to fuse, or no graph."""
+    """None if the forward cannot be traced or has nothing to fuse."""
 
 
 class FusedForward:
     """A replacement `forward` that runs cached, rewritten graphs of its module.
 
-    It is stored in the module's `__dict__`, so the class, state_dict and attributes all stay. A
-    graph holds for one mode, one set of plain attributes and hooks, and one kind of call. Where
-    there is none, the original `forward` runs, and calls submodules that are fused themselves.
+    It is stored in the module's `__dict__`, so the class, state_dict and attributes all stay. Each
+    graph is valid for one mode, one set of plain attributes and hooks, and one `Call`. Without a
+    valid graph the original `forward` runs, and its submodules are fused separately.
     """
 
     def __init__(self, module: nn.Module, inference: bool) -> None:
@@ -59,7 +59,7 @@ class FusedForward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy traces again. The module goes as state, since it refers back to this.
+        # A copy traces again. The module is pickled as state, since it refers back to this object.
         return FusedForward, (None, self.inference), {"module": self.module}
 
     @property
@@ -85,6 +85,7 @@ class FusedForward:
         return None
 
     def trace(self, call: Call, always: bool = False) -> Callable[..., Any] | None:
+        """Return the graph's function for this call, tracing it if needed. None runs unfused."""
         state = _state_of(self.module)
         if (program := self._lookup(call, state)) is not None:
             return program.run
@@ -105,7 +106,8 @@ class FusedForward:
 
 
 def as_graph_module(module: nn.Module, graph: fx.Graph) -> fx.GraphModule:
-    # It starts empty, since it would copy the tree, and those buffers would not follow `.to()`.
+    """Wrap a graph whose targets are in `module`, without copying any of its state."""
+    # Given the module, GraphModule would copy its tree, and the copy's buffers would miss `.to()`.
     program = fx.GraphModule(nn.Module(), fx.Graph())
     program.add_module(ROOT, module)
     program.graph = graph
@@ -113,7 +115,7 @@ def as_graph_module(module: nn.Module, graph: fx.Graph) -> fx.GraphModule:
     return program
 
 
-# torch.compile runs this in place of tracing it.
+# torch.compile calls this at trace time, instead of tracing into it.
 @torch.compiler.assume_constant_result
 def _trace_while_compiling(key: str, args: Any, kwargs: Any) -> bool:
     return _FORWARDS[key].trace(Call(args, kwargs), always=True) is not None
@@ -150,11 +152,16 @@ def _snapshot(value: Any) -> Any:
         return [_snapshot(entry) for entry in value]
     if isinstance(value, dict):
         return [(key, _snapshot(entry)) for key, entry in value.items()]
-    # A forward that reads any other object has no graph.
+    # The type is enough for other objects, since tracing refuses a forward that reads one.
     return id(value) if callable(value) or isinstance(value, enum.Enum) else type(value)
 
 
 def keep_in_copies(module: fx.GraphModule) -> None:
+    """Make copies and pickles of a fused `GraphModule` stay fused.
+
+    torch rebuilds such a module from its graph, and drops what `fuse` stored on it. `copy` and
+    `pickle` also find these methods on the instance, so the class need not change.
+    """
     vars(module).update(
         __deepcopy__=partial(_deep_copy, module), __reduce_ex__=partial(_reduce, module)
     )
@@ -167,7 +174,7 @@ def _deep_copy(module: fx.GraphModule, memo: dict[int, Any]) -> fx.GraphModule:
 
 
 def _reduce(module: fx.GraphModule, protocol: int) -> tuple[Any, ...]:
-    # They refer back to the module, so they follow it as its state.
+    # These attributes refer back to the module, so they are pickled as its state.
     stored, (rebuild, (attributes, *rest)) = _stored_by_fuse(module), module.__reduce__()
     return rebuild, ({k: v for k, v in attributes.items() if k not in stored}, *rest), stored
 

@@ -39,10 +39,10 @@ def shared_tensors(model: nn.Module) -> set[int]:
 
 
 def store_folded_filters(rewrite: Rewrite, shared: set[int], is_whole_model: bool) -> None:
-    """Fold norms into their convolutions in the modules, so that every later trace sees it.
+    """Fold norms into their convolutions in the modules themselves, so that later traces see it.
 
-    Two layers become a convolution with a bias and a `FoldedNorm`. Where the written forward still
-    needs the originals, the folded filter is stored beside them for `use_folded_filters`.
+    A pair of layers becomes a convolution with a bias and a `FoldedNorm`. If the model's `forward`
+    may still need the originals, the folded filter is stored beside them for `use_folded_filters`.
     """
     for node in rewrite.nodes("identity"):
         rewrite.bypass(node)
@@ -73,6 +73,7 @@ def store_folded_filters(rewrite: Rewrite, shared: set[int], is_whole_model: boo
 
 
 def use_folded_filters(rewrite: Rewrite) -> None:
+    """Replace each convolution and norm with the folded filter that is stored for them."""
     for conv, norm in _conv_norm_pairs(rewrite):
         if reason := _why_not_foldable(rewrite, conv, norm):
             rewrite.note(norm, "folding", reason)
@@ -151,7 +152,8 @@ def _address(tensor: Tensor) -> int:
 
 
 def merge_bias(rewrite: Rewrite) -> None:
-    if under_autocast():  # where the bias makes the sum float32
+    """Merge a matrix product and the bias that is added to it into one `F.linear`."""
+    if under_autocast():  # There, a separate bias add promotes the result to float32.
         return
     for add in rewrite.nodes("add"):
         op = rewrite.op(add)
@@ -195,6 +197,7 @@ def _is_transposition(node: Any) -> bool:
 
 
 def remove_dropout(rewrite: Rewrite) -> None:
+    """Remove dropout that is not in training mode."""
     for node in rewrite.nodes("dropout"):
         if rewrite.op(node).args["training"] is not False:
             rewrite.note(node, "dropout", "it is in training mode")

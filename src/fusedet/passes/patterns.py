@@ -19,6 +19,7 @@ _ConvNorm = tuple[fx.Node, fx.Node]
 
 
 def fuse_blocks(rewrite: Rewrite) -> None:
+    """Fuse ResNet's basic block, with or without a shortcut convolution."""
     for conv in rewrite.nodes("conv2d"):
         _fuse_block(rewrite, conv)
 
@@ -81,6 +82,7 @@ class _Addition(NamedTuple):
 
 
 def fuse_norms(rewrite: Rewrite) -> None:
+    """Fuse a batch norm with the add, activation or stem's max-pool that follow it."""
     rewrite.note_unfusable("batch_norm")
     for node in rewrite.graph.find_nodes(op="call_module"):
         if isinstance(rewrite.root.get_submodule(str(node.target)), nn.SyncBatchNorm):
@@ -113,7 +115,7 @@ def _addition_after(rewrite: Rewrite, norm: fx.Node) -> _Addition | None:
 
 
 def _is_private(rewrite: Rewrite, value: fx.Node, writer: fx.Node) -> bool:
-    """Whether nothing would notice if `writer` no longer wrote to `value`."""
+    """Whether `writer`'s in-place write to `value` is visible to no other node."""
     root = rewrite.root
 
     def is_done_with_it(reader: fx.Node) -> bool:
@@ -163,6 +165,7 @@ def _ends_a_stem(pool: Op) -> bool:
 
 
 def fuse_convolutions(rewrite: Rewrite) -> None:
+    """Replace a convolution with `depthwise_conv2d`, or with `conv2d` and its activation."""
     rewrite.note_unfusable("conv2d")
     for conv in rewrite.nodes("conv2d"):
         if reason := why_conv_unsupported(rewrite.op(conv)):
@@ -189,6 +192,7 @@ def _fuse_convolution(rewrite: Rewrite, conv: fx.Node) -> None:
 
 
 def fuse_pyramids(rewrite: Rewrite) -> None:
+    """Replace flattened, concatenated pools into 1, 4, 16, ... windows with `spp`."""
     for concat in rewrite.nodes("concat"):
         op = rewrite.op(concat)
         if isinstance(op.x, list | tuple) and op.args["dim"] in (1, -1):
@@ -204,7 +208,7 @@ def _fuse_pyramid(rewrite: Rewrite, concat: fx.Node, flat: list[fx.Node]) -> Non
     if any((op.x, op.kind) != (x, kind) or op.args.get("return_indices") for op in ops):
         return
     levels = [{k: v for k, v in op.args.items() if k != "input"} for op in ops]
-    # A pool's batch size is its input's, so asking for it does not need the pool.
+    # A node that only reads a pool's batch size can read it from the pool's input instead.
     asking = [(r, pool) for pool in pools for r in pool.users if _asks_for_batch_size(r)]
     nodes = [concat, *flat, *pools]
     readers = {r for node in nodes[1:] for r in node.users} - {r for r, _ in asking}

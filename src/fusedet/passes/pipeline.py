@@ -31,9 +31,9 @@ def run_passes(module: nn.Module, call: Call, inference: bool) -> Rewrite:
 
 
 def canonicalize(rewrite: Rewrite) -> None:
-    """Remove identities, and make later users of an in-place op's input read its result.
+    """Remove identities, and make later users of an in-place op's input read its result instead.
 
-    A pattern then looks the same in place or not, and a stale name does not count as another user.
+    A pattern then has the same graph whether or not it is written in place.
     """
     for node in rewrite.nodes("identity"):
         if isinstance(rewrite.op(node).module, FoldedNorm):
@@ -42,18 +42,19 @@ def canonicalize(rewrite: Rewrite) -> None:
     tensors = set()
     for node in rewrite.graph.nodes:
         op, written = rewrite.op(node), alias_analysis.mutated_inputs(node, rewrite.root)
-        # `+=` also serves numbers, which it does not change.
+        # `+=` on a number is not in place, so an add counts only if its target is a tensor.
         if op.kind in _TENSOR_KINDS or (op.kind == "add" and op.x in tensors):
             tensors.add(node)
-        gives_it_back = alias_analysis.is_elementwise_or_pool(node, rewrite.root)
-        if written and gives_it_back and (op.kind != "add" or node in tensors):
+        returns_input = alias_analysis.is_elementwise_or_pool(node, rewrite.root)
+        if written and returns_input and (op.kind != "add" or node in tensors):
             for reader in [reader for reader in written[0].users if reader > node]:
                 reader.replace_input_with(written[0], node)
 
 
 def restore_layouts(rewrite: Rewrite) -> None:
+    """Keep channels-last between fused operators, and restore the layout before other nodes."""
     graph, root = rewrite.graph, rewrite.root
-    # For each value that may have changed its layout: what decides the one that it would have had.
+    # For each value that may now be channels-last: the nodes that decide its original layout.
     origins: dict[fx.Node, list[fx.Node]] = {}
 
     def ignores_layout(node: fx.Node) -> bool:
@@ -80,7 +81,7 @@ def restore_layouts(rewrite: Rewrite) -> None:
         ):
             origins[node] = deciding
         else:
-            # For all its readers, since one of them may write to it.
+            # All readers get the restored tensor, since one of them may write to it.
             readers = list(node.users)
             with graph.inserting_after(node):
                 restored = graph.call_function(fused_calls.restore_layout, (node, *deciding))

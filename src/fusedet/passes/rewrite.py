@@ -61,6 +61,8 @@ class Report:
 
 
 class Rewrite:
+    """A traced graph with the queries and edits that passes share, and the report so far."""
+
     def __init__(self, module: nn.Module, graph: fx.Graph) -> None:
         self.root, self.graph, self.report = Holder(module), graph, Report()
 
@@ -87,7 +89,7 @@ class Rewrite:
         return readers[0] if len(readers) == 1 and self.op(readers[0]).kind in kinds else None
 
     def why_not_together(self, nodes: Sequence[fx.Node]) -> str | None:
-        """Why these nodes cannot all run where the last of them does."""
+        """Why these nodes cannot be merged at the position of the last of them, or None."""
         first, last = min(nodes), max(nodes)
         state = set().union(*(alias_analysis.state_of(node, self.root) for node in nodes))
         inputs = {source for node in nodes for source in node.all_input_nodes} - set(nodes)
@@ -145,19 +147,21 @@ class Rewrite:
         self.graph.erase_node(node)
 
     def note(self, node: fx.Node, what: str, why_not: str | None = None) -> None:
+        """Report `what` at the node's place: as fused, or as left with the reason `why_not`."""
         place = str(node.meta.get("place") or "").removeprefix(ROOT).lstrip(".")
         notes, note = self.report.left if why_not else self.report.fused, Note(place, what, why_not)
         if not (why_not and note in notes):
             notes.append(note)
 
     def note_unfusable(self, kind: str) -> None:
+        """Report the layers of this kind that no pass may replace, each with its reason."""
         for node in self.graph.find_nodes(op="call_module"):
             module = self.root.get_submodule(str(node.target))
             if layer_kind(module) == kind and (reason := why_not_fusable(module)):
                 self.note(node, kind, reason)
 
     def opaque_submodules(self) -> dict[str, nn.Module]:
-        """The submodules that the graph calls without looking into them, by their paths."""
+        """The submodules that the graph calls without tracing into them, by their paths."""
         paths = (str(node.target) for node in self.graph.find_nodes(op="call_module"))
         called = {path.removeprefix(f"{ROOT}."): self.root.get_submodule(path) for path in paths}
         return {

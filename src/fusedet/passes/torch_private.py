@@ -32,7 +32,7 @@ def is_operator(target: object) -> bool:
 
 
 def check_dimensions(norm: Any, x: Tensor) -> None:
-    """Raises the error that the batch norm's own `forward` would."""
+    """Raise the error that the batch norm's own `forward` would for an input of this rank."""
     norm._check_input_dim(x)
 
 
@@ -43,7 +43,7 @@ def saved_tensor_hooks() -> object:
 
 @contextmanager
 def patch_attribute(owner: type, name: str, value: Any) -> Iterator[None]:
-    """Sets a class's attribute for the length of a block."""
+    """Set a class's attribute within a `with` block."""
     own = vars(owner).get(name)
     setattr(owner, name, value)
     try:

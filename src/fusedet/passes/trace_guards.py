@@ -1,4 +1,4 @@
-"""Detecting what a traced `forward` does that its graph would silently freeze or drop."""
+"""Guards against what a graph would silently lose: side effects, random draws, and stale reads."""
 
 import enum
 import operator
@@ -87,8 +87,9 @@ def _is_guarded(value: Any) -> bool:
 def _without_random_draws(refuse: Refuse) -> Iterator[None]:
     """Refuse random draws while tracing, since the graph would repeat the number in every call.
 
-    torch's are caught on this thread before they happen. Python's and NumPy's show only in states
-    that all threads share, so another thread's draw costs the graph, and nothing is put back.
+    torch's draws are caught on this thread before they happen. Python's and NumPy's can only be
+    seen afterwards in their global states, so another thread's draw also refuses the trace. Those
+    states are not restored.
     """
 
     def stop() -> NoReturn:
@@ -103,7 +104,7 @@ def _without_random_draws(refuse: Refuse) -> Iterator[None]:
 
 @contextmanager
 def _without_side_effects(root: nn.Module) -> Iterator[None]:
-    """Undoes and refuses what a forward stores in its modules, since a graph would not."""
+    """Undo and refuse any change that a forward makes to its modules' attributes."""
     saved = [(c, c.copy()) for module in root.modules() for c in _containers(vars(module), 3)]
     tensors = [t for c, _ in saved for t in _entries(c) if isinstance(t, Tensor)]
     versions = _versions(tensors)

@@ -1,4 +1,4 @@
-"""Tracing a module, and refusing one whose graph would not do what its `forward` does."""
+"""Tracing a module with torch.fx, and refusing it if the graph would differ from `forward`."""
 
 import inspect
 import operator
@@ -33,7 +33,7 @@ _one_at_a_time = threading.RLock()
 
 
 class Call(NamedTuple):
-    """A call's plain arguments, with `TENSOR` in the place of each tensor."""
+    """The signature of a call: its plain arguments, with `TENSOR` in the place of each tensor."""
 
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...] = ()
@@ -53,7 +53,7 @@ def augmented_assignment(name: str, target: Any, other: Any) -> Any:
 
 
 def why_opaque(module: nn.Module) -> str | None:
-    """Why a module must be called whole instead of traced into, or None."""
+    """Why a module must stay one node instead of being traced into, or None."""
     if has_hooks(module):
         return "it has hooks"
     if has_foreign_forward(module) or getattr(module, COMPILED_CALL) is not None:
@@ -62,6 +62,7 @@ def why_opaque(module: nn.Module) -> str | None:
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
+    """Whether something other than `fuse` has set a `forward` on this instance."""
     forward = vars(module).get("forward")
     return forward is not None and not type(forward).__module__.startswith("fusedet.passes")
 
@@ -96,9 +97,9 @@ def trace(module: nn.Module, call: Call) -> fx.Graph:
     with _one_at_a_time, guard_trace(module, tracer.refuse):
         try:
             graph = tracer.trace(holder)
-        except Exception as error:  # Someone's forward can fail on a proxy in any way.
+        except Exception as error:  # A user's forward can raise anything when given a proxy.
             raise UntraceableError(tracer.refusal or _reason(error)) from error
-    if tracer.refusal:  # which the forward has caught
+    if tracer.refusal:  # The forward caught the refusal and went on.
         raise UntraceableError(tracer.refusal)
     return graph
 
@@ -119,7 +120,7 @@ class _Proxy(fx.Proxy):
         caller: Any = sys._getframe(1)
         while caller.f_code.co_name in ("__instancecheck__", "is_tensor"):
             caller = caller.f_back
-        # torch's C++ asks too, on behalf of a forward that only calls it.
+        # torch's C++ code reads __class__ too, so check that the caller's own code tests a type.
         internal = f"{caller.f_globals.get('__name__')}.".startswith(_TRACER_MODULES)
         if _TYPE_TESTS.intersection(caller.f_code.co_names) and not internal:
             self.tracer.refuse("it tests a value's type")  # type: ignore[attr-defined]
@@ -224,7 +225,7 @@ def _scope() -> tuple[Any, ...]:
 
 def _forward_of(module: nn.Module) -> Callable[..., Any]:
     """The module's original `forward`, even if the module is fused already."""
-    # Under autocast, its arithmetic gives another dtype than a norm does.
+    # Under autocast, FrozenBatchNorm2d returns another dtype than F.batch_norm.
     if type(module).forward is FrozenBatchNorm2d.forward and not under_autocast():
         return partial(_frozen_norm, module)
     return partial(type(module).forward, module)

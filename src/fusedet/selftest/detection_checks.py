@@ -1,4 +1,4 @@
-"""The checks of the augmentation, of each loss with its assignment, and of NMS."""
+"""The self-tests of augmentation, losses and NMS. `check_NAME` belongs to the operator NAME."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -35,12 +35,12 @@ from fusedet.selftest.parity import (
     relative_error,
 )
 
-# More anchors than a block has threads, and more classes than share an anchor's logits.
+# More anchors than a CUDA block has threads, and more classes than threads work on one anchor.
 _IMAGE, _SIDES, _PER_CELL = (72, 88), [(9, 11), (5, 6)], [4, 6]
 _BATCH, _OBJECTS, _CLASSES = 3, 7, 11
 # A tenth of a grey level, in the normalised image.
 _PIXEL_TOLERANCE = 0.1 / 255 / 0.225
-# A quality is the exponential of a difference of logarithms up to about 64, with their roundings.
+# A quality is exp(a - b) for logarithms of up to about 64, which magnifies their rounding errors.
 _QUALITY_ROUNDINGS = 256
 # More candidates than a GPU suppresses in one round, on an image so small that few survive.
 _NMS_IMAGE, _NMS_ANCHORS, _NMS_CLASSES, _NMS_ROWS = (16, 20), 300, 5, 8
@@ -72,7 +72,7 @@ def check_multibox_match(random: SeededTensors) -> Iterator[Deviation]:
 
 
 def check_multibox_mine(random: SeededTensors) -> Iterator[Deviation]:
-    # Long rows get larger blocks, and rounded losses tie.
+    # The longer rows use larger CUDA blocks, and their losses are rounded so that some tie.
     for loss in (random(2, 300), random(2, 2500).round()):
         positive = random.integers(20, *loss.shape) == 0
         yield differences("negative", *on_both_backends(hardest_negatives, loss, positive, 3))
@@ -118,7 +118,7 @@ def check_task_aligned_loss(random: SeededTensors) -> Iterator[Deviation]:
         predictions = Predictions(offsets, logits, anchors)
         return torch.stack(summed_losses(predictions, targets, assignment, power))
 
-    # Not below 2, where the gradient of a nearly perfect score magnifies its rounding.
+    # With a power below 2, the gradient would magnify the rounding of a nearly perfect score.
     for power in (2.0, 2.5):
         inputs = {"offsets": offsets, "logits": logits}
         yield from random.compare(partial(operator, power=power), inputs)
@@ -144,7 +144,7 @@ def check_batched_nms(random: SeededTensors) -> Iterator[Deviation]:
         with ops.backend("fused"):
             found = postprocess.of_predictions(predictions, loss, _NMS_IMAGE)
         yield from _compare_detections(found, postprocess, corners, scores[chosen])
-    # Scores that are given can tie between classes too.
+    # Precomputed scores can also tie between classes.
     postprocess, scores = ClassAgnosticNMS(**shared), steps[chosen] / 32
     with ops.backend("fused"):
         found = postprocess.of_boxes(corners, scores, _NMS_IMAGE)
@@ -154,7 +154,7 @@ def check_batched_nms(random: SeededTensors) -> Iterator[Deviation]:
 def _compare_detections(
     found: Padded, postprocess: Postprocess, corners: Tensor, scores: Tensor
 ) -> Iterator[Deviation]:
-    with ops.backend("reference"):  # On the CPU, where it does not wait for each image.
+    with ops.backend("reference"):  # On the CPU, to avoid a GPU sync for each image.
         expected = postprocess.of_boxes(corners.cpu(), scores.cpu(), _NMS_IMAGE)
     for name, fused, reference in zip(("box", "score"), found, expected, strict=False):
         yield Deviation(name, relative_error(fused.cpu(), reference.double()), _NMS_TOLERANCE)
@@ -162,14 +162,14 @@ def _compare_detections(
 
 
 def _whole_pixel_boxes(random: SeededTensors) -> tuple[Tensor, Tensor]:
-    """Offsets for two images, and anchors that they take to whole pixels, some over the edge."""
+    """Offsets for two images and anchors that decode to whole pixels, some beyond the edge."""
     offsets = random(_NMS_ANCHORS, 4)
     sides = 8 + random.integers(9, _NMS_ANCHORS, 2)
     centres = random.integers(16, _NMS_ANCHORS, 2) - 4 + sides / 2
     sizes = sides / (boxes.SIZE_VARIANCE * offsets[:, 2:].double()).exp()
     centres = centres - boxes.CENTRE_VARIANCE * offsets[:, :2].double() * sizes
     offsets = offsets.repeat(2, 1, 1)
-    # Each image loses some boxes of its own, far to its right.
+    # Move a different set of boxes out of each image, so that the two results differ.
     offsets[..., 0].masked_fill_(random.integers(8, 2, _NMS_ANCHORS) == 0, 1000)
     return offsets, torch.cat((centres, sizes), dim=1).float()
 

@@ -1,6 +1,7 @@
-"""The checks of the operators that networks are built from.
+"""The self-tests of the network's layers. `check_NAME` belongs to the operator NAME.
 
-Each runs on a whole and on a ragged number of channels, which take different kernels.
+Each runs with a channel count that fills whole vectors and with one that does not, since they take
+different kernels.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from fusedet import ops
 from fusedet.selftest.parity import Deviation, SeededTensors, in_math_dtype
 
 _CHANNELS = (32, 21)
-# 1,020 pixels: on any GPU most threads get a full queue of rows, and some are left a short one.
+# With 1,020 pixels, most CUDA threads get a full set of rows and some a partial one, on any GPU.
 _BATCH, _HEIGHT, _WIDTH = 4, 17, 15
 
 
@@ -20,14 +21,14 @@ def check_batch_norm_act(random: SeededTensors) -> Iterator[Deviation]:
     def training(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor) -> Tensor:
         mean, var = torch.zeros_like(bias), torch.ones_like(bias)
         y = ops.batch_norm_act(x, mean, var, weight, bias, residual=residual)
-        return _joined(y, mean, var)
+        return _concat(y, mean, var)
 
     def frozen(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         mean, var = bias.detach().flip(0), torch.ones_like(bias)
         return ops.batch_norm_act(x, mean, var, weight, bias, training=False, act="relu6")
 
-    # The sums keep away from 0 and 6. Rounding there would switch the reference's gradient, and its
-    # error would then allow for any other.
+    # The activation's inputs avoid 0 and 6. Rounding there would flip the reference's gradient, and
+    # the tolerance, which follows the reference's error, would then pass anything.
     for channels in _CHANNELS:
         inputs = _norm_inputs(random, channels)
         residual = _images(random, channels)
@@ -40,24 +41,24 @@ def check_batch_norm_act(random: SeededTensors) -> Iterator[Deviation]:
 
 def check_basic_block(random: SeededTensors) -> Iterator[Deviation]:
     def training(x: Tensor, first: Tensor, second: Tensor, shortcut: Tensor) -> Tensor:
-        bias = in_math_dtype(_off_the_kink(x, x.shape[1]))
+        bias = in_math_dtype(_large_biases(x, x.shape[1]))
         one, two = (ops.ConvNorm(f, None, None, bias=bias, padding=1) for f in (first, second))
         projected = ops.basic_block(x, one, two, ops.ConvNorm(shortcut, None, None))
         return projected + ops.basic_block(x, one, two)
 
     def frozen(x: Tensor, first: Tensor, second: Tensor, shortcut: Tensor) -> Tensor:
-        bias = in_math_dtype(_off_the_kink(x, x.shape[1]))
-        # The second norm is wide enough for what the first one's bias lets through.
+        bias = in_math_dtype(_large_biases(x, x.shape[1]))
+        # The second norm's variance is large, to scale down the first norm's large biases.
         one = ops.ConvNorm(first, bias / 24, bias.abs() / 6, bias=bias, padding=1)
         two = ops.ConvNorm(second, bias / 24, bias.abs() * 24, bias=bias, padding=1)
         around = ops.ConvNorm(shortcut, bias / 24, bias.abs() * 4)
         with torch.no_grad():
             inferred = ops.basic_block(x, one, two, around, training=False)
-        # Only a parameter counts as fixed.
+        # FixedWeights applies only to parameters.
         kept = ops.ConvNorm(torch.nn.Parameter(shortcut.detach() / 4), bias / 24, bias.abs())
         with torch.no_grad(), ops.FixedWeights():
             fixed = ops.basic_block(x, kept, kept, training=False)
-        return _joined(ops.basic_block(x, one, two, around, training=False), inferred, fixed)
+        return _concat(ops.basic_block(x, one, two, around, training=False), inferred, fixed)
 
     for channels in _CHANNELS:
         inputs = {name: random(channels, channels, 3, 3) / 16 for name in ("first", "second")}
@@ -67,11 +68,11 @@ def check_basic_block(random: SeededTensors) -> Iterator[Deviation]:
 
 
 def check_conv2d(random: SeededTensors) -> Iterator[Deviation]:
-    # Under autocast the image is float32 and the filter is not, so these values suit every type.
+    # Multiples of 1/16 are exact in every dtype, so autocast's cast of the image rounds nothing.
     images = (random(2, 3, 35, 32) * 16).round() / 16
 
     def stem(first: Tensor, wide: Tensor, bias: Tensor) -> Tensor:
-        # Large enough for Winograd's kernels, which take the whole number of channels.
+        # Large enough for Winograd's kernels, where the channels are a multiple of 16.
         halved = ops.conv2d(images.to(first.dtype), first, stride=2, padding=3)
         return ops.conv2d(halved, wide, bias, padding=1, act="relu")
 
@@ -87,10 +88,10 @@ def check_conv2d(random: SeededTensors) -> Iterator[Deviation]:
     for channels in _CHANNELS:
         width = 2 * channels
         first, wide = random(width, 3, 7, 7) / 16, random(width, width, 3, 3) / 32
-        bias = _off_the_kink(images, width)
+        bias = _large_biases(images, width)
         yield from random.compare(stem, {"first": first, "wide": wide, "bias": bias})
         yield from random.compare(under_autocast, {"first": first})
-        # Deep enough for the CPU's gradients tap by tap.
+        # Enough input channels for the CPU's tap-wise gradients.
         deep = {"x": random(2, 128, 6, 5), "weight": random(channels, 128, 3, 3) / 32}
         yield from random.compare(strided, deep)
 
@@ -101,7 +102,7 @@ def check_batch_norm_relu_pool(random: SeededTensors) -> Iterator[Deviation]:
 
     for channels in _CHANNELS:
         inputs = _norm_inputs(random, channels)
-        # Values that differ at all still differ once the reference has rounded their norm.
+        # Whole numbers stay distinct after the reference rounds its norm, so no new ties arise.
         x = (4 * random(4, channels, 13, 10)).round()
         yield from random.compare(operator, inputs | {"x": x})
 
@@ -113,7 +114,7 @@ def check_depthwise_conv2d(random: SeededTensors) -> Iterator[Deviation]:
             for weight, added in ((small, bias), (large, None), (uneven, bias))
             for stride in (1, 2)
         ]
-        return _joined(*results)
+        return _concat(*results)
 
     for channels in _CHANNELS:
         shapes = {
@@ -128,7 +129,7 @@ def check_depthwise_conv2d(random: SeededTensors) -> Iterator[Deviation]:
 
 def check_spp(random: SeededTensors) -> Iterator[Deviation]:
     def operator(x: Tensor) -> Tensor:
-        return _joined(*(ops.spp(x, 3, pooling_type) for pooling_type in ("max", "avg")))
+        return _concat(*(ops.spp(x, 3, pooling_type) for pooling_type in ("max", "avg")))
 
     for channels in _CHANNELS:
         yield from random.compare(operator, {"x": random(2, channels, 13, 5)})
@@ -143,10 +144,10 @@ def _norm_inputs(random: SeededTensors, channels: int) -> dict[str, Tensor]:
     return {"x": _images(random, channels), "weight": (weight + weight.sign()) / 2, "bias": bias}
 
 
-def _joined(*results: Tensor) -> Tensor:
+def _concat(*results: Tensor) -> Tensor:
     return torch.cat([result.flatten().to(results[0].dtype) for result in results])
 
 
-def _off_the_kink(like: Tensor, channels: int) -> Tensor:
-    """Biases that keep each channel far from 0, where rounding would switch a ReLU's gradient."""
+def _large_biases(like: Tensor, channels: int) -> Tensor:
+    """Biases that keep each channel far from 0, where rounding could flip a ReLU's gradient."""
     return like.new_tensor([12, -12, 12]).repeat(channels)[:channels]

@@ -14,7 +14,7 @@ from fusedet.ops.tensors import math_dtype
 Operator = Callable[..., Tensor]
 Result = TypeVar("Result")
 
-# Between an input and a gradient lie about this many roundings in the type computed in.
+# About this many float32 roundings lie between an input and its gradient.
 _ROUNDINGS = 8
 # float64 has no wider type to measure its reference against.
 _FLOAT64_TOLERANCE = 1e-12
@@ -34,11 +34,11 @@ class Deviation:
 
 
 def results_of(
-    operator: Operator, inputs: Mapping[str, Tensor], upstream: Tensor, path: Backend
+    operator: Operator, inputs: Mapping[str, Tensor], upstream: Tensor, backend: Backend
 ) -> dict[str, Tensor]:
-    """The output, and the gradient of each input, which `operator` takes by name."""
+    """Run `operator(**inputs)` on a backend, and return its output and each input's gradient."""
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
-    with ops.backend(path):
+    with ops.backend(backend):
         output = operator(**leaves)
     grads = torch.autograd.grad(output, list(leaves.values()), upstream.to(output.dtype))
     return {"output": output.detach()} | {
@@ -49,7 +49,10 @@ def results_of(
 def deviations(
     operator: Operator, inputs: Mapping[str, Tensor], upstream: Tensor
 ) -> list[Deviation]:
-    """Measure both backends' errors against float64. Fused may err twice as much as reference."""
+    """Measure the fused backend's error in each result, against the reference in float64.
+
+    It is allowed twice the error of the reference in the same dtype, plus a few roundings.
+    """
     widened = {name: tensor.double() for name, tensor in inputs.items()}
     exact = results_of(operator, widened, upstream, "reference")
     reference = results_of(operator, inputs, upstream, "reference")
@@ -97,7 +100,7 @@ def in_math_dtype(values: Tensor) -> Tensor:
 
 
 class SeededTensors:
-    """A seeded source of tensors that are the same on every device. A call draws normal values."""
+    """Random tensors that are the same on every device. Calling it draws normal values."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -112,7 +115,7 @@ class SeededTensors:
         return torch.randint(limit, shape, generator=self._generator).to(self.device)
 
     def compare(self, operator: Operator, inputs: Mapping[str, Tensor]) -> list[Deviation]:
-        """`deviations` under a random upstream gradient."""
+        """Return the operator's `deviations` under a random upstream gradient."""
         with ops.backend("reference"):
             upstream = self(*operator(**inputs).shape)
         return deviations(operator, inputs, upstream)

@@ -17,11 +17,11 @@ from fusedet.models import Detector
 from fusedet.ops.switch import Backend
 from fusedet.training.capture import with_total
 
-_OPERATORS = (
+_FUSED_MODULES = (
     nn.BasicBlock, nn.BatchNormAct2d, nn.BatchNormReluPool2d, nn.ConvAct2d, nn.DepthwiseConv2d,
     nn.SpatialPyramidPool,
 )  # fmt: skip
-# Far more than any cache holds.
+# Far larger than any CPU or GPU cache, so that a copy measures main memory.
 _COPIED_BYTES = 2**29
 _SECONDS_PER_ROW = 2.0
 
@@ -72,6 +72,7 @@ def _bandwidth(device: torch.device) -> float:
 
 
 def _calls(workload: Workload) -> Iterator[_Call]:
+    """Yield the augmentation, each fused module's call and the loss, with their real inputs."""
     size, batch = workload.config.data.training_size, workload.batch
     yield _Call(
         "augmentation",
@@ -85,12 +86,14 @@ def _calls(workload: Workload) -> Iterator[_Call]:
     def note(module: torch.nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
         inputs = [_leaf(x) for x in arguments if x is not None]
         setting = f"{_sizes(inputs[0])} -> {_sizes(output)}" + " + residual" * (len(inputs) > 1)
-        name = next(kind.__name__ for kind in _OPERATORS if isinstance(module, kind))
+        name = next(kind.__name__ for kind in _FUSED_MODULES if isinstance(module, kind))
         if isinstance(module, torch.nn.Conv2d):
             name += " {}x{}".format(*module.kernel_size)
         calls.append(_Call(name, setting, module, inputs, list(module.parameters())))
 
-    hooks = [m.register_forward_hook(note) for m in model.modules() if isinstance(m, _OPERATORS)]
+    hooks = [
+        m.register_forward_hook(note) for m in model.modules() if isinstance(m, _FUSED_MODULES)
+    ]
     with ops.backend("fused"), workload.autocast():
         outputs = (
             model.head_maps(workload.images)

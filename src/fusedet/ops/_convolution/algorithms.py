@@ -15,17 +15,19 @@ from fusedet.ops._norm.norm import PendingNorm, Statistics, UpstreamGrad
 from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import Pair, channels_last, values_per_channel
 
-# Past this stride, padding or dilation, most of what implicit GEMM stages would be waste.
+# With a larger stride, padding or dilation, implicit GEMM mostly copies pixels it does not use.
 _MAX_SETTING = 8
 
 Source = Tensor | PendingNorm
-"""A convolution's input. A `PendingNorm` stands for its ReLU, which is applied as it is read."""
+"""A convolution's input. The kernel applies a `PendingNorm` and a ReLU as it reads the input."""
 
 
 class PackedFilter(NamedTuple):
+    """A filter that is ready for an `Algorithm`, with the norm or bias that was folded into it."""
+
     filter: Tensor
     packed: Tensor
-    """The filter as the kernels take it."""
+    """The filter in the algorithm's own layout."""
     stats: Tensor | None
     weight: Tensor | None
     bias: Tensor | None
@@ -37,7 +39,11 @@ class Grads(NamedTuple):
 
 
 class Algorithm(NamedTuple):
-    """One family of raw operators. Its filters are in the type that the input is computed in."""
+    """The kernels `<name>_filter`, `<name>_forward` and `<name>_backward`.
+
+    They take float32 filters, or float64 for float64 inputs, and end their arguments with
+    `geometry`.
+    """
 
     name: str
     geometry: tuple[Pair, ...] = ()
@@ -115,7 +121,7 @@ def _parts(source: Source) -> tuple[Tensor | None, ...]:
 
 
 class Core(IntEnum):
-    """The instructions that multiply bfloat16, as in the kernels' `Core`."""
+    """The CPU instructions that multiply bfloat16. It mirrors `Core` in csrc."""
 
     PORTABLE = 0
     DOT_PRODUCTS = 1
@@ -124,7 +130,7 @@ class Core(IntEnum):
 
 @functools.cache
 def core() -> Core:
-    """The core of the CPU's kernels, which must be loaded."""
+    """Return the `Core` that the CPU's kernels were built for. They must be loaded."""
     return Core(int(kernels.implicit_gemm_core(torch.empty(0, device="cpu"))))
 
 
@@ -136,13 +142,16 @@ def _has_tiles() -> bool:
 def choose_algorithm(
     convolution: Convolution, like: Tensor, shape: Sequence[int], filter_: Tensor
 ) -> Algorithm | None:
-    """The algorithm for an input of `shape` and of `like`'s kind. None leaves it to `direct`."""
+    """Choose the algorithm for an input of `shape`, with the dtype and device of `like`.
+
+    None means that the convolution goes to `direct`.
+    """
     dtype = tensors.convolution_dtype(like)
     empty = 0 in shape or filter_.numel() == 0
     if tensors.kernel_family(like) != "cpu" or dtype == torch.float16 or empty:
         return None
     in_bfloat16 = dtype == torch.bfloat16
-    # AMX multiplies faster than Winograd transforms.
+    # With AMX, Winograd's transforms cost more than the products that they save.
     on_tiles = in_bfloat16 and _has_tiles()
     if winograd.fits(convolution, shape, filter_, in_bfloat16) and not on_tiles:
         return Algorithm("winograd")
@@ -153,7 +162,7 @@ def choose_algorithm(
 
 
 def cast_filter(algorithm: Algorithm | None, filter_: Tensor) -> Tensor:
-    """The filter in the type that `algorithm` takes. Under autocast, an algorithm needs no copy."""
+    """Cast a filter for `algorithm`. An algorithm reads float32, so autocast copies nothing."""
     if algorithm is None:
         return tensors.autocast_filter(filter_)
     return filter_.to(tensors.math_dtype(filter_.dtype))

@@ -34,6 +34,8 @@ class Layer(NamedTuple):
 
 
 class Parameters(NamedTuple):
+    """A convolution's filter, and its norm's weight and bias."""
+
     filter: Tensor
     weight: Tensor | None
     bias: Tensor | None
@@ -51,18 +53,21 @@ class Plan(NamedTuple):
     """A chain's settings. Autograd needs its tensors separately."""
 
     layers: list[Layer]
-    """The main branch's, then the shortcut's, if there is one."""
+    """The main branch's layers, followed by the shortcut's if there is one."""
     depth: int
-    """How many of those make the main branch."""
+    """The number of layers in the main branch."""
     act: str
     adds_input: bool
     observe_hidden: Callable[[Tensor], None] | None
     hidden_act: str = "relu"
-    """Only the fused backend's inference takes another than "relu"."""
+    """Anything but "relu" works only on the fused backend and without gradients."""
 
 
 class Chain:
-    """Gathers the layers that follow `x`, checks them, and runs them on the kernels or not."""
+    """Collects and validates the layers that follow `x`, and then runs them as one operator.
+
+    With `fused=False` they run as plain PyTorch.
+    """
 
     def __init__(self, x: Tensor, fused: bool) -> None:
         self.x, self.fused = x.to(tensors.convolution_dtype(x)), fused
@@ -73,15 +78,15 @@ class Chain:
         self,
         name: str,
         convolution: Convolution,
-        asked: Statistics,
+        requested: Statistics,
         parameters: Parameters,
         shape: Sequence[int],
     ) -> list[int]:
-        """Append a layer for an input of `shape`, and return its output's."""
+        """Append a layer whose input has `shape`, and return its output's shape."""
         filter_, weight, bias = parameters
         convolution.check_filter(f"{name}.filter", filter_, self.x, shape[1])
         output = convolution.output_shape(f"{name}.filter", shape, filter_)
-        statistics = norm.checked_statistics(f"{name}.", self.x, output, asked, weight, bias)
+        statistics = norm.checked_statistics(f"{name}.", self.x, output, requested, weight, bias)
         algorithm = choose_algorithm(convolution, self.x, shape, filter_) if self.fused else None
         self.layers.append(Layer(convolution, statistics, algorithm))
         self.parameters += (cast_filter(algorithm, filter_), dense(weight), dense(bias))
@@ -95,7 +100,15 @@ class Chain:
         observe_hidden: Callable[[Tensor], None] | None = None,
         hidden_act: str = "relu",
     ) -> Tensor:
-        """`act` of the first `depth` layers' result, plus that of a further layer or the input."""
+        """Return `act(main(x) + residual)`.
+
+        Args:
+            depth: How many layers make the main branch. One further layer is the shortcut.
+            act: The final activation.
+            adds_input: Whether `x` itself is the residual, if there is no shortcut layer.
+            observe_hidden: Called with the input of each main layer after the first.
+            hidden_act: The activation between the main layers.
+        """
         x, plan = self.x, Plan(self.layers, depth, act, adds_input, observe_hidden, hidden_act)
         if not self.fused:
             return _reference(plan, x, self.parameters)
@@ -194,6 +207,7 @@ class _FusedChain(torch.autograd.Function):
 
 
 def _materialize(source: Source) -> Tensor:
+    """Apply a pending norm and its ReLU, for a kernel that cannot do so as it reads."""
     if isinstance(source, PendingNorm):
         return norm.apply_norm(source, None, "relu", with_mask=False)[0]
     return source
@@ -242,7 +256,7 @@ def _layer_infer(
 def _infer_product(
     statistics: Statistics, parameters: Parameters, x: Tensor, residual: Tensor | None, act: str
 ) -> Tensor:
-    """A 1x1 convolution with a fixed filter, which is transposed once, in one pass."""
+    """Run a 1x1 convolution, norm, residual and activation as one kernel, on a fixed filter."""
     filter_, weight, bias = parameters
     outputs = len(filter_)
 

@@ -10,7 +10,7 @@ from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import channels_last
 
-# With fewer pixels, laying out the filter costs more than the products gain.
+# With fewer pixels, packing the filter costs more than the faster products save.
 _MIN_POINTWISE_PIXELS = 512
 _TAPWISE_CHANNEL_MULTIPLE = 16
 _MIN_TAPWISE_INPUTS = 128
@@ -98,7 +98,7 @@ def _tapwise_backward(
 def _suits_tapwise(convolution: Convolution, x: Tensor, filter_: Tensor) -> bool:
     if convolution.groups > 1 or not tensors.suits_cpu_products(x, filter_):
         return False
-    # A 1x1 convolution is one plain product already.
+    # A 1x1 convolution is a single matrix product already.
     inputs, pointwise = x.shape[1], filter_.shape[2:] == (1, 1)
     return (
         not pointwise and inputs >= _MIN_TAPWISE_INPUTS and inputs % _TAPWISE_CHANNEL_MULTIPLE == 0

@@ -14,6 +14,8 @@ _ONEDNN_CHANNEL_BLOCK = 16
 
 
 class Convolution(NamedTuple):
+    """A convolution's settings, without its filter."""
+
     stride: Pair
     padding: Pair
     dilation: Pair
@@ -32,7 +34,7 @@ class Convolution(NamedTuple):
         tensors.check_tensor(name, weight, shape, weight.dtype if alike else dtype, x.device)
 
     def output_shape(self, name: str, shape: Sequence[int], weight: Tensor) -> list[int]:
-        """The result's shape for an input of `shape`. `name` is the filter's, for errors."""
+        """Return the output's shape for an input of `shape`. Errors call the filter `name`."""
         sides = []
         for axis in (0, 1):
             padded = shape[2 + axis] + 2 * self.padding[axis]
@@ -53,7 +55,7 @@ class Convolution(NamedTuple):
     def backward(
         self, dy: Tensor, x: Tensor, weight: Tensor, need_x: bool, need_weight: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of `x`, channels-last, and of `weight`."""
+        """Return the gradients of `x` (channels-last) and `weight`, from PyTorch's kernels."""
         if not (need_x or need_weight):
             return None, None
         if need_weight and self._overruns_in_onednn(x, weight):
@@ -92,6 +94,7 @@ class Convolution(NamedTuple):
 def checked_convolution(
     prefix: str, stride: int | Pair, padding: int | Pair, dilation: int | Pair, groups: int
 ) -> Convolution:
+    """Validate the settings. Errors put `prefix` before a setting's name."""
     if not (isinstance(groups, int) and groups >= 1):
         raise ValueError(f"groups must be an integer of at least 1, got {groups!r}")
     return Convolution(

@@ -19,14 +19,15 @@ _MIN_CHANNEL_PAIRS = 64 * 64
 def fits(
     convolution: Convolution, shape: Sequence[int], filter_: Tensor, in_bfloat16: bool = False
 ) -> bool:
-    """Whether the geometry and the sizes suit Winograd."""
+    """Whether the Winograd kernels support this convolution, and are expected to be faster."""
     outputs, inputs, *taps = filter_.shape
     if convolution != _SAME_SIZE or taps != [3, 3]:
         return False
     if inputs % CHANNEL_MULTIPLE or outputs % CHANNEL_MULTIPLE:
         return False
     pixels = tensors.values_per_channel(shape)
-    # A filter that is transformed once costs only its reading, but that is 8 times bfloat16's.
+    # A fixed filter is transformed only once, so fewer pixels pay for it. Not in bfloat16, where
+    # the transformed filter is 8 times as many bytes to read as the plain one.
     gain = _FIXED_GAIN if is_fixed(filter_) and not in_bfloat16 else 1
     return pays_off(pixels * gain, inputs, outputs)
 

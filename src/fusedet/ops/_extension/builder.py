@@ -44,7 +44,7 @@ class Recipe:
     @property
     def cache_name(self) -> str:
         commands = repr((self.compile_commands, self.linker, self.libraries))
-        for install_folder in (SOURCES, TORCH):  # so that environments share their builds
+        for install_folder in (SOURCES, TORCH):  # Virtual environments then share builds.
             commands = commands.replace(str(install_folder), "")
         digest = hashlib.sha256((commands + self.identity).encode())
         for source in sorted(SOURCES.glob("*/*")):

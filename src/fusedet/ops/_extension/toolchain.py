@@ -24,8 +24,8 @@ NVCC_CURE = (
     "supports. For CUDA 13, the `cuda` extra is such a toolkit: pip install '.[cuda]'. With glibc "
     "2.42 or later it takes CUDA 13.2 or later."
 )
-# A test file with what nvcc's releases fail on: the C library's <cmath>, the 16-bit types, an
-# assembler older than the front end, and linking the runtime.
+# This file exposes the usual faults of an nvcc install: a clash with glibc's <cmath>, missing
+# 16-bit headers, an assembler older than the front end, and a runtime that does not link.
 _TRIAL = """
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -107,7 +107,7 @@ def find_nvcc(capabilities: Collection[Capability] = ()) -> Path:
             refusals.append(_without_cure(error))
     for nvcc in sorted(known, key=lambda nvcc: -len(known[nvcc])):
         try:
-            _try_out(nvcc_command(nvcc, known[nvcc]), nvcc_release(nvcc))
+            _compile_trial(nvcc_command(nvcc, known[nvcc]), nvcc_release(nvcc))
             return nvcc
         except KernelsUnavailableError as error:
             refusals.append(_without_cure(error))
@@ -132,7 +132,7 @@ def known_capabilities(nvcc: Path) -> set[Capability]:
     return {(int(major), int(minor)) for major, minor in listed}
 
 
-def _try_out(command: Sequence[str], release: str) -> None:
+def _compile_trial(command: Sequence[str], release: str) -> None:
     """Compile a test file. That takes seconds, so a success is cached per compiler and libc."""
     identity = repr((command, release, predefined_macros(find_cxx()), platform.libc_ver()))
     passed = cache_root() / "compilers" / hashlib.sha256(identity.encode()).hexdigest()[:16]
@@ -143,7 +143,7 @@ def _try_out(command: Sequence[str], release: str) -> None:
         source.write_text(_TRIAL)
         flags = ("-std=c++20", "-shared", "-Xcompiler=-fPIC")
         run([*command, *flags, source, "-o", source.with_suffix(".so")])
-    with contextlib.suppress(OSError):  # The build says what to do about such a cache.
+    with contextlib.suppress(OSError):  # The build reports an unwritable cache.
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.touch()
 

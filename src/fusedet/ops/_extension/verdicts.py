@@ -27,8 +27,9 @@ from fusedet.ops.schemas import OPERATORS
 
 log = logging.getLogger(__name__)
 
-# Stopping the last process takes a moment too, and all of it has to end within 30 s.
+# The whole check has to end within 30 s, which includes stopping the last subprocess.
 SECONDS_IN_ALL, SECONDS_PER_OPERATOR = 28.0, 8.0
+# `fusedet doctor` multiplies both limits by this.
 _PATIENCE = 15
 _PACKAGE = Path(__file__).parents[2]
 
@@ -45,13 +46,13 @@ class Verdict(NamedTuple):
 def verdicts_for(library: Path, device: torch.device, renew: bool = False) -> dict[str, Verdict]:
     """Return each operator's self-test result, cached per library, GPU model and driver.
 
-    An operator that is not reached within the time limit fails for now, and is checked at the next
-    call. With `renew`, all are checked again, with a limit of minutes.
+    An operator that is not reached within the time limit fails in this call, and is checked in the
+    next. With `renew`, all are checked again, with time limits of minutes.
     """
     file, patience = _cache_file(library, device), _PATIENCE if renew else 1
     known: dict[str, Verdict] = {}
-    with contextlib.ExitStack() as lock:  # so that of several ranks only one does it
-        # A cache that is read-only or damaged only costs the time.
+    with contextlib.ExitStack() as lock:  # With several ranks, only one runs the check.
+        # With a read-only or damaged cache, the check just runs again.
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
             lock.enter_context(filelock.FileLock(f"{file}.lock"))
@@ -69,7 +70,7 @@ def _cache_file(library: Path, device: torch.device) -> Path:
     hardware = (
         (gpus.describe(device.index), gpus.driver_identity()) if device.type == "cuda" else ()
     )
-    # The library's folder is named after all that it was built from.
+    # The library's folder name is a hash of its sources, flags and compiler.
     digest = hashlib.sha256(repr((library.parent.name, hardware, torch.__version__)).encode())
     for source in [_PACKAGE / "ops" / "schemas.py", *sorted(_PACKAGE.glob("selftest/*.py"))]:
         digest.update(source.read_bytes())
@@ -93,7 +94,7 @@ def _check_in_one_process(
 ) -> dict[str, Verdict]:
     """Check operators in one subprocess, up to and including any that ends the process."""
     limit = patience * SECONDS_PER_OPERATOR
-    # cuBLAS obeys this whatever torch is told.
+    # NVIDIA_TF32_OVERRIDE turns TF32 off in cuBLAS, whatever torch's settings are.
     environment = {"PYTHONPATH": os.pathsep.join(sys.path), "NVIDIA_TF32_OVERRIDE": "0"}
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report")
@@ -111,7 +112,7 @@ def _check_in_one_process(
         except subprocess.TimeoutExpired:
             ended = None
         started = report.is_file()
-        # What follows the last line's end was cut off.
+        # Text after the last newline is an incomplete verdict.
         lines = report.read_text().split("\n")[:-1] if started else []
     verdicts = {
         name: Verdict(*json.loads(line)) for name, line in zip(pending, lines, strict=False)
@@ -119,7 +120,7 @@ def _check_in_one_process(
     if ended is None or len(verdicts) == len(pending) or (verdicts and ended.returncode == 0):
         return verdicts
     if not started or ended.returncode >= 0 or ended.returncode == -signal.SIGKILL:
-        # Not the kernels' doing: the GPU may be taken, or memory full. So nothing is cached.
+        # The GPU may be busy or memory full. That is not the kernels' fault, so nothing is cached.
         cause = ended.stderr.strip().rpartition("\n")[2] or f"status {ended.returncode}"
         raise KernelsUnavailableError(
             f"They could not be checked: {cause.rstrip('.')}. Run `fusedet doctor` once, while "

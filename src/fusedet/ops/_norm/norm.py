@@ -15,7 +15,7 @@ from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import check_tensor, dense, math_dtype, values_per_channel
 
 MAX_EPS = 0.001
-# A value that has been through float32 lies just above.
+# 0.001 rounded to float32 is slightly larger, and has to pass too.
 _MAX_EPS_ROUNDED = MAX_EPS * (1 + 2**-23)
 # In the order of the kernels' `Activation`.
 ACTIVATIONS = ("identity", "relu", "relu6")
@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
     momentum: float
     eps: float
     synchronized: bool = False
-    """Whether the batch is that of all ranks together."""
+    """Whether the batch statistics are taken over all ranks."""
 
     def suits_one_kernel(self) -> bool:
         """Whether one kernel can compute the batch statistics and update the running ones."""
@@ -43,7 +43,10 @@ class Statistics(NamedTuple):
 
 
 class PendingNorm(NamedTuple):
-    """A channels-last tensor and the norm to apply to it. `stats` is [2, C]: mean, invstd."""
+    """A channels-last tensor with a norm that the next kernel applies to it.
+
+    `stats` is [2, C]: the mean and the inverse standard deviation.
+    """
 
     x: Tensor
     stats: Tensor
@@ -52,7 +55,7 @@ class PendingNorm(NamedTuple):
 
 
 class UpstreamGrad(NamedTuple):
-    """The gradient of a norm's result: channels-last `dy` where the bit mask is set, if any."""
+    """The gradient of a norm's result: channels-last `dy`, and zero where `mask` has a 0 bit."""
 
     dy: Tensor
     mask: Tensor | None = None
@@ -76,12 +79,12 @@ def checked_statistics(
     prefix: str,
     like: Tensor,
     shape: Sequence[int],
-    asked: Statistics,
+    requested: Statistics,
     weight: Tensor | None,
     bias: Tensor | None,
 ) -> Statistics:
     """Validate the arguments of a norm over `shape`, and choose batch or running statistics."""
-    mean, var, from_batch, momentum, eps, synchronized = asked
+    mean, var, from_batch, momentum, eps, synchronized = requested
     check_settings(momentum, eps)
     vectors = {"running_mean": mean, "running_var": var, "weight": weight, "bias": bias}
     for name, vector in vectors.items():
@@ -90,7 +93,7 @@ def checked_statistics(
     if (mean is None) != (var is None):
         raise ValueError(f"{prefix}running_mean and running_var go together, got only one")
     if from_batch and synchronized and has_several_ranks():
-        return asked
+        return requested
     count = values_per_channel(shape)
     if mean is None and (count == 1 or not from_batch):
         when = (
@@ -112,7 +115,7 @@ def reference_norm(
         # Not F.batch_norm, which refuses eps=0.
         return torch.batch_norm(x, weight, bias, None, None, True, momentum, eps, True)
     if not from_batch and torch.is_grad_enabled():
-        # Backward reads them again, and by then a training call may have moved them.
+        # Backward reads them again, and a training call may update them before that.
         mean, var = mean.clone(), var.clone()
     return torch.batch_norm(x, weight, bias, mean, var, from_batch, momentum, eps, True)
 
@@ -160,7 +163,7 @@ def pending_norm(
             if count
             else frozen_stats(x, statistics.for_backward(), x.shape[1])
         )
-        # The kernel gives 0 for the inverse of no deviation at all.
+        # The kernel returns an invstd of 0 where the variance is 0.
         own_var = own[1].double().pow(-2).where(own[1] != 0, 0)
         stats = _synchronized_stats(own[0], own_var, count, statistics)
     elif mean is None or var is None or statistics.suits_one_kernel():
@@ -174,6 +177,7 @@ def pending_norm(
 
 
 def frozen_stats(like: Tensor, statistics: Statistics, channels: int) -> Tensor:
+    """Return the running statistics as [2, C]: mean and inverse standard deviation."""
     mean, var = statistics.running_mean, statistics.running_var
     if mean is None:  # an empty batch
         return like.new_zeros((2, channels), dtype=math_dtype(like.dtype))
@@ -184,7 +188,7 @@ def frozen_stats(like: Tensor, statistics: Statistics, channels: int) -> Tensor:
 def apply_norm(
     main: PendingNorm, residual: PendingNorm | Tensor | None, act: str, with_mask: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """`act(main + residual)` in one pass, and the bit mask of where its gradient flows."""
+    """Return `act(main + residual)` and a bit mask of where its gradient flows, in one pass."""
     added = residual if isinstance(residual, PendingNorm) else (residual, None, None, None)
     with_mask = with_mask and act != "identity"
     y, mask = kernels.batch_norm_apply(*main, *added, ACTIVATIONS.index(act), with_mask)
@@ -192,6 +196,7 @@ def apply_norm(
 
 
 def with_sums(upstream: UpstreamGrad, norm: PendingNorm) -> UpstreamGrad:
+    """Fill in `upstream.sums`."""
     sums, _ = kernels.batch_norm_grad_sums(upstream.dy, upstream.mask, norm.x, norm.stats, False)
     return upstream._replace(sums=sums)
 
@@ -199,9 +204,9 @@ def with_sums(upstream: UpstreamGrad, norm: PendingNorm) -> UpstreamGrad:
 def statistics_grad_sums(
     sums: Tensor | None, statistics: Statistics, shape: Sequence[int]
 ) -> Tensor | None:
-    """The gradient sums that backward needs for the batch statistics of an input of `shape`.
+    """Return the sums that the input gradient needs because of the batch statistics.
 
-    None if the statistics were constants.
+    None if the statistics were constants. `shape` is the input's.
     """
     if sums is None or not statistics.from_batch:
         return None
@@ -241,7 +246,7 @@ def _all_reduce_moments(mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, 
 
 
 def _all_reduce_sums(sums: Tensor, count: int) -> Tensor:
-    """Sum over ranks and scale to this rank's `count`, so the host need not read the total."""
+    """Sum over ranks, scaled by this rank's share of the values to avoid a host sync."""
     totals = _SumOverRanks.apply(
         torch.cat((sums.double(), sums.new_full((1, sums.shape[1]), count, dtype=torch.float64)))
     )

@@ -176,6 +176,8 @@ def random_graph(seed: int, steps: int = 8) -> tuple[fx.GraphModule, list[Tensor
 
 
 class _RandomGraph:
+    """Grows a graph in which the passes' patterns overlap, branch and almost match."""
+
     def __init__(self, seed: int) -> None:
         self.rng, self.builder = random.Random(seed), GraphBuilder(seed=seed)
         self.maps = [self.builder.data(3, 4, _SIDE, _SIDE)]
