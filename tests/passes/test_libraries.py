@@ -27,7 +27,11 @@ def awakened(model):
     [
         (models.resnet18, RESNET_18),
         (lambda: timm.create_model("resnet18"), RESNET_18),
-        (models.resnet50, {"batch_norm_act": 52, "batch_norm_relu_pool": 1, "conv2d": 53}),
+        # The same graph as ResNet-50's, with a quarter of the channels inside each block.
+        (
+            lambda: models.resnet50(width_per_group=16, num_classes=10),
+            {"batch_norm_act": 52, "batch_norm_relu_pool": 1, "conv2d": 53},
+        ),
         (models.mobilenet_v2, {"batch_norm_act": 52, "depthwise_conv2d": 17, "conv2d": 35}),
         (
             lambda: timm.create_model("mobilenetv2_050"),

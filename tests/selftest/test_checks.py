@@ -1,4 +1,5 @@
 import ast
+import functools
 import re
 
 import pytest
@@ -20,6 +21,7 @@ from tests.targets import SCHEMAS, Target, library_of
 CPU = torch.device("cpu")
 
 
+@functools.cache
 def registered(key):
     """The raw operators that a library has bound, by the dispatcher's own account."""
     ops.resolve_backend("cpu")
@@ -42,6 +44,12 @@ def kernels_of(operator, dtype=torch.float32):
     return called
 
 
+@functools.cache
+def kernels_on(key, operator):
+    with Target(key).active():
+        return frozenset(kernels_of(operator))
+
+
 def test_every_declared_operator_has_a_check_and_every_check_an_operator():
     written = {*vars(layer_checks), *vars(detection_checks)}
     checks = {name for name in written if name.startswith("check_")}
@@ -51,22 +59,24 @@ def test_every_declared_operator_has_a_check_and_every_check_an_operator():
 
 
 def test_every_kernel_is_run_by_the_check_of_the_operator_that_declares_it():
+    # Implicit GEMM takes only bfloat16, and implicit_gemm_core computes nothing.
+    in_bfloat16 = kernels_of("conv2d", torch.bfloat16) | {"implicit_gemm_core"}
     for key in ("cpu", "standin"):
-        with Target(key).active():
-            for name, operator in OPERATORS.items():
-                called = kernels_of(name) | {"implicit_gemm_core"}  # which computes nothing
-                if name == "conv2d":
-                    called = called | kernels_of(name, torch.bfloat16)
-                assert (registered(key) & operator.schemas.keys()) - called == set(), (key, name)
+        for name, operator in OPERATORS.items():
+            unrun = (registered(key) & operator.schemas.keys()) - kernels_on(key, name)
+            assert unrun <= (in_bfloat16 if (key, name) == ("cpu", "conv2d") else set()), (
+                key,
+                name,
+            )
     assert registered("cpu") | registered("standin") == set(SCHEMAS)
 
 
 def test_every_use_of_the_kernels_names_an_operator_that_is_checked():
     named = []
-    for path in set(builder.SOURCES.parent.rglob("*.py")) - {
-        builder.SOURCES.parent / "ops/switch.py"
-    }:
-        for node in ast.walk(ast.parse(path.read_bytes())):
+    package = builder.SOURCES.parent
+    sources = [p.read_bytes() for p in package.rglob("*.py") if p != package / "ops/switch.py"]
+    for source in (source for source in sources if b"use_kernels" in source):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "use_kernels":
                 named.append(node.args[1].value)
     assert set(named) == set(OPERATORS)
@@ -156,7 +166,7 @@ def test_an_error_in_any_kernel_fails_every_operator_that_uses_it(key):
     with Target(key).active():
         # The CPU's own kernels are those that the stand-in does not have.
         own = registered(key) - (registered("standin") if key == "cpu" else set())
-        uses = [(op, kernel) for op in OPERATORS for kernel in sorted(kernels_of(op) & own)]
+        uses = [(op, kernel) for op in OPERATORS for kernel in sorted(kernels_on(key, op) & own)]
         for operator, kernel in uses:
             with ScaleResults(kernel):
                 found = find_check(operator)(SeededTensors(CPU, torch.float32))

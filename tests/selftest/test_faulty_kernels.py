@@ -30,8 +30,8 @@ MODEL = ("model/head=spp", "model.backbone.stages=[{block:depthwise,width:16,dep
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    """One with the builds, and without a verdict."""
-    builder.build(faulty_recipe())
+    """A cache that shares the compiled kernels, and has no verdicts."""
+    builder.build(builder.cpu_recipe())
     (tmp_path / "cache").mkdir()
     (tmp_path / "cache" / "kernels").symlink_to(cache_root() / "kernels")
     monkeypatch.setenv("FUSEDET_CACHE", str(tmp_path / "cache"))
@@ -44,6 +44,7 @@ def library(cache):
 
 
 def on_faulty_device(*arguments):
+    builder.build(faulty_recipe())  # Here, so that the command's output has no build message.
     return run(sys.executable, "-m", "tests.selftest.faulty_device", *arguments, check=False)
 
 
