@@ -3,11 +3,11 @@ import torch
 
 from fusedet import nn, ops
 from fusedet.errors import is_out_of_memory
-from fusedet.ops.schemas import SCHEMAS, kernels
+from fusedet.ops.schemas import kernels
 from tests.data.test_render import random_sources
 from tests.ops.support import arranged, randn
 from tests.programs import run_python
-from tests.targets import NEEDS_GPU, Target
+from tests.targets import NEEDS_GPU, SCHEMAS, Target
 
 ONE_DEVICE_ONLY = {"space_to_depth": "cuda"} | {
     name: "cpu"
@@ -210,7 +210,7 @@ def test_an_impossible_size_is_not_called_out_of_memory():
         kernels.space_to_depth(pixels, pixels, [0, 0], [2**24, 2**24])
 
 
-def test_neither_is_a_fault_of_the_gpu(monkeypatch):
+def test_a_gpu_fault_is_not_called_out_of_memory(monkeypatch):
     arguments = (randn(1, 2**16), None, [1, 2**16, 2**15, 2**15], 1)
     with Target("standin").active():
         with pytest.raises(RuntimeError, match="out of memory"):

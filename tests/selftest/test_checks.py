@@ -1,4 +1,5 @@
 import ast
+import functools
 import re
 
 import pytest
@@ -9,18 +10,18 @@ from torch.utils._pytree import tree_leaves
 from fusedet import ops
 from fusedet.ops import switch
 from fusedet.ops._extension import builder
-from fusedet.ops._extension.verdicts import OPERATORS
-from fusedet.ops.schemas import SCHEMAS
-from fusedet.selftest import layer_checks
-from fusedet.selftest.checks import CHECKS, check_kernels, check_operator
-from fusedet.selftest.parity import Sampler
+from fusedet.ops.schemas import OPERATORS
+from fusedet.selftest import detection_checks, layer_checks
+from fusedet.selftest.parity import SeededTensors
+from fusedet.selftest.runner import check_operator, find_check, run_check
 from tests.ops.support import kernels_called
 from tests.programs import run
-from tests.targets import Target, library_of
+from tests.targets import SCHEMAS, Target, library_of
 
 CPU = torch.device("cpu")
 
 
+@functools.cache
 def registered(key):
     """The raw operators that a library has bound, by the dispatcher's own account."""
     ops.resolve_backend("cpu")
@@ -31,32 +32,54 @@ def registered(key):
     return {name for name in SCHEMAS if has_kernel(f"{namespace}::{name}", "CPU")}
 
 
+def run_checks(dtype):
+    """Each operator that is declared for `dtype`, with the errors of its results."""
+    names = [name for name, operator in OPERATORS.items() if dtype in operator.dtypes]
+    return [(name, run_check(name, CPU, dtype)) for name in names]
+
+
 def kernels_of(operator, dtype=torch.float32):
     with kernels_called() as called:
-        list(CHECKS[operator](Sampler(CPU, dtype)))
+        list(find_check(operator)(SeededTensors(CPU, dtype)))
     return called
 
 
-def test_every_registered_operator_is_run_by_a_check():
-    covered = set()
+@functools.cache
+def kernels_on(key, operator):
+    with Target(key).active():
+        return frozenset(kernels_of(operator))
+
+
+def test_every_declared_operator_has_a_check_and_every_check_an_operator():
+    written = {*vars(layer_checks), *vars(detection_checks)}
+    checks = {name for name in written if name.startswith("check_")}
+    assert checks == {find_check(operator).__name__ for operator in OPERATORS}
+    with pytest.raises(LookupError, match="Add check_squared_relu to selftest/"):
+        find_check("squared_relu")
+
+
+def test_every_kernel_is_run_by_the_check_of_the_operator_that_declares_it():
+    # Implicit GEMM takes only bfloat16, and implicit_gemm_core computes nothing.
+    in_bfloat16 = kernels_of("conv2d", torch.bfloat16) | {"implicit_gemm_core"}
     for key in ("cpu", "standin"):
-        with Target(key).active():
-            called = set().union(*map(kernels_of, OPERATORS), kernels_of("conv2d", torch.bfloat16))
-            called.add("implicit_gemm_core")  # It computes nothing.
-            assert registered(key) - called == set()
-        covered |= called
-    assert covered == set(SCHEMAS)
+        for name, operator in OPERATORS.items():
+            unrun = (registered(key) & operator.schemas.keys()) - kernels_on(key, name)
+            assert unrun <= (in_bfloat16 if (key, name) == ("cpu", "conv2d") else set()), (
+                key,
+                name,
+            )
+    assert registered("cpu") | registered("standin") == set(SCHEMAS)
 
 
 def test_every_use_of_the_kernels_names_an_operator_that_is_checked():
     named = []
-    for path in set(builder.SOURCES.parent.rglob("*.py")) - {
-        builder.SOURCES.parent / "ops/switch.py"
-    }:
-        for node in ast.walk(ast.parse(path.read_bytes())):
+    package = builder.SOURCES.parent
+    sources = [p.read_bytes() for p in package.rglob("*.py") if p != package / "ops/switch.py"]
+    for source in (source for source in sources if b"use_kernels" in source):
+        for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "use_kernels":
                 named.append(node.args[1].value)
-    assert set(named) == set(OPERATORS) == set(CHECKS)
+    assert set(named) == set(OPERATORS)
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -103,14 +126,14 @@ def test_no_result_in_16_bits_is_allowed_more_than_a_few_roundings(dtype):
     """A kink or a tie in the inputs would make the reference err so much that anything passes."""
     loose = [
         (operator, deviation)
-        for operator, found in check_kernels(CPU, dtype)
+        for operator, found in run_checks(dtype)
         for deviation in found
         if deviation.allowed > 8 * torch.finfo(dtype).eps
     ]
     assert loose == []
 
 
-class Spoiled(TorchDispatchMode):
+class ScaleResults(TorchDispatchMode):
     """Makes one raw operator's results a little wrong."""
 
     def __init__(self, name, factor=1.002):
@@ -143,17 +166,19 @@ def test_an_error_in_any_kernel_fails_every_operator_that_uses_it(key):
     with Target(key).active():
         # The CPU's own kernels are those that the stand-in does not have.
         own = registered(key) - (registered("standin") if key == "cpu" else set())
-        uses = [(op, kernel) for op in OPERATORS for kernel in sorted(kernels_of(op) & own)]
+        uses = [(op, kernel) for op in OPERATORS for kernel in sorted(kernels_on(key, op) & own)]
         for operator, kernel in uses:
-            with Spoiled(kernel):
-                found = CHECKS[operator](Sampler(CPU, torch.float32))
+            with ScaleResults(kernel):
+                found = find_check(operator)(SeededTensors(CPU, torch.float32))
                 assert not all(deviation.passes for deviation in found), (operator, kernel)
 
 
 @pytest.mark.parametrize("kernel", ["implicit_gemm_forward", "implicit_gemm_backward"])
-def test_so_does_one_in_a_kernel_that_takes_only_bfloat16(kernel):
-    with Spoiled(kernel, factor=1.03):
-        assert not all(found.passes for found in CHECKS["conv2d"](Sampler(CPU, torch.bfloat16)))
+def test_an_error_in_a_bfloat16_only_kernel_fails_conv2d(kernel):
+    with ScaleResults(kernel, factor=1.03):
+        assert not all(
+            found.passes for found in find_check("conv2d")(SeededTensors(CPU, torch.bfloat16))
+        )
 
 
 class TensorCores(TorchDispatchMode):
@@ -181,9 +206,9 @@ def tf32():
 @pytest.mark.usefixtures("tf32")
 def test_tf32_does_not_make_a_right_kernel_wrong():
     with Target("standin").active(), TensorCores():
-        unguarded = layer_checks.conv2d(Sampler(CPU, torch.float32))
+        unguarded = layer_checks.check_conv2d(SeededTensors(CPU, torch.float32))
         assert not all(deviation.passes for deviation in unguarded)
-        found = check_kernels(CPU, torch.float32)
+        found = run_checks(torch.float32)
         assert [name for name, errors in found if not all(d.passes for d in errors)] == []
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert torch.backends.cudnn.enabled

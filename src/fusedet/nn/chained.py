@@ -1,4 +1,4 @@
-"""Running separate convolution and norm modules as one operator."""
+"""Running separate convolution and norm modules as one operator, unless they have hooks."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -6,18 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
 
-from fusedet.nn import norm_state
-from fusedet.nn._hooks import has_global_hooks, has_hooks
-from fusedet.nn.batch_norm_act import BatchNormAct2d
-from fusedet.nn.conv_act import ConvAct2d
-from fusedet.nn.depthwise_conv2d import DepthwiseConv2d
+from fusedet.nn import batchnorm
+from fusedet.nn.batchnorm import BatchNormAct2d
+from fusedet.nn.conv import ConvAct2d, DepthwiseConv2d
 from fusedet.ops import tensors
-from fusedet.ops._convolution.chain import Chain
-from fusedet.ops._convolution.conv_norm import Parameters
-from fusedet.ops._convolution.convolution import Convolution
+from fusedet.ops._convolution.chain import Chain, Parameters
+from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops._norm.norm import Statistics
-from fusedet.ops._replay import replayed
+from fusedet.ops._replay import run_or_replay
 from fusedet.ops.switch import use_kernels
 
 ConvAndNorm = Sequence[Any] | nn.Sequential
@@ -28,15 +26,20 @@ def chained(
     layers: Sequence[ConvAndNorm],
     shortcut: nn.Module | None = None,
 ) -> Tensor:
-    """Run each (convolution, `BatchNormAct2d`) in turn. The last norm adds `shortcut(x)`.
+    """Run pairs of a convolution and a `BatchNormAct2d` in turn, fused where possible.
 
-    On the CPU's kernels they are one operator, which writes only the convolutions' outputs and the
-    result. Where gradients are on, that needs ReLU between them. Otherwise each pair is an
+    On the CPU's kernels all pairs form one operator, which writes only the convolutions' outputs
+    and the result. With gradients on, that needs ReLU between the pairs; otherwise each pair is an
     operator. Modules with hooks, or of other types, are called one by one.
+
+    Args:
+        x: The input [N, C, H, W].
+        layers: The (convolution, norm) pairs.
+        shortcut: A module whose result on `x` is added before the last activation.
     """
     adds_input = type(shortcut) is nn.Identity
-    around: list[Any] = [] if shortcut is None or adds_input else [shortcut]
-    if not _fuses(x, layers, around):
+    projection: list[Any] = [] if shortcut is None or adds_input else [shortcut]
+    if not _fuses(x, layers, projection):
         *hidden, (convolution, norm) = layers
         y = x
         for layer in hidden:
@@ -46,19 +49,19 @@ def chained(
         y = norm(convolution(y), *(() if shortcut is None else (shortcut(x),)))
         return y
 
-    pairs: list[Any] = [*layers, *around]
+    pairs: list[Any] = [*layers, *projection]
     run = partial(_as_one_operator, pairs, len(layers), adds_input)
     if any(norm.training for _, norm in pairs):
         return run(x)
-    return replayed(tuple(module for pair in pairs for module in pair), run, x)
+    return run_or_replay(tuple(module for pair in pairs for module in pair), run, x)
 
 
 def _as_one_operator(pairs: Sequence[Any], depth: int, adds_input: bool, x: Tensor) -> Tensor:
     chain, shape, batches = Chain(x, fused=True), list(x.shape), []
     for index, (conv, norm) in enumerate(pairs):
-        used = norm_state.vectors_of(norm, x.dtype)
+        used = batchnorm.vectors_of(norm, x.dtype)
         from_batch = norm.training or used.running_mean is None
-        settings = (norm_state.momentum_of(norm), norm.eps, norm_state.is_synchronized(norm))
+        settings = (batchnorm.momentum_of(norm), norm.eps, batchnorm.is_synchronized(norm))
         shape = chain.add(
             f"layer {index}",
             Convolution(conv.stride, conv.padding, conv.dilation, conv.groups),
@@ -70,24 +73,24 @@ def _as_one_operator(pairs: Sequence[Any], depth: int, adds_input: bool, x: Tens
             batches.append((norm, used, tensors.values_per_channel(shape)))
     y = chain.run(depth, pairs[depth - 1][1].act, adds_input, hidden_act=pairs[0][1].act)
     for batch in batches:
-        norm_state.record_batch(*batch)
+        batchnorm.record_batch(*batch)
     return y
 
 
 class ConvNormAct(nn.Sequential):
-    """A convolution and a `BatchNormAct2d`, which run `chained`."""
+    """A `Sequential` of a convolution and a `BatchNormAct2d`, which run as one operator."""
 
     def forward(self, input: Tensor) -> Tensor:
         y: Tensor = chained(input, [self]) if len(self) == 2 else super().forward(input)
         return y
 
 
-def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> bool:
+def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], projection: Sequence[Any]) -> bool:
     usable = isinstance(x, Tensor) and x.dim() == 4 and x.dtype in tensors.FLOAT_DTYPES
     if not (usable and tensors.kernel_family(x) == "cpu" and use_kernels(x.device, "basic_block")):
         return False
     if has_global_hooks() or not all(
-        _is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in around
+        _is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in projection
     ):
         return False
     only_infers = not torch.is_grad_enabled() and getattr(layers[0][1], "act", None) == "relu6"
@@ -98,9 +101,29 @@ def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], around: Sequence[Any]) -> b
         and conv.bias is None
         and getattr(conv, "act", "identity") == "identity"
         and act in (None, norm.act)
-        for (conv, norm), act in zip((*layers, *around), acts, strict=False)
+        for (conv, norm), act in zip((*layers, *projection), acts, strict=False)
     )
 
 
 def _is_plain(module: nn.Module, *kinds: type) -> bool:
     return type(module) in kinds and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs hooks of its own. torch has no public way to ask."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether any hook is registered for all modules."""
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

@@ -1,4 +1,4 @@
-"""Inference with little Python: under `FixedWeights`, a layer's kernel calls are recorded once."""
+"""Recording a layer's kernel calls under `FixedWeights`, so that inference skips its Python."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class _Call(NamedTuple):
     arguments: list[Any]
     keywords: dict[str, Any]
     slots: list[tuple[int, int]]
-    """For each argument that depends on the inputs: its position, and that of its value."""
+    """For each argument that depends on the inputs: its position, and its index in the values."""
 
 
 def _results(result: Any) -> tuple[Any, ...]:
@@ -28,7 +28,7 @@ def _results(result: Any) -> tuple[Any, ...]:
 
 
 class _Recorder(TorchDispatchMode):
-    """Keeps the calls that depend on the inputs. What the others made becomes their constants."""
+    """Records the calls that depend on the inputs. Results of other calls become constants."""
 
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         super().__init__()
@@ -51,23 +51,25 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-def replayed(owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs: Any) -> Tensor:
-    """`forward(*inputs)`, or a replay of its operators for earlier inputs of the same kind.
+def run_or_replay(
+    owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs: Any
+) -> Tensor:
+    """Return `forward(*inputs)`, by a replay if inputs of this shape, layout and dtype were seen.
 
-    `forward` may depend only on its tensors and on the `owners`' weights, and have no other effect.
+    `forward` may depend only on its inputs and the `owners`' weights, and must have no side effect.
     """
-    made = fixed_weights.active()
-    if made is None or torch.is_grad_enabled() or not _on_cpu_kernels(inputs):
+    cache = fixed_weights.active_cache()
+    if cache is None or torch.is_grad_enabled() or not _on_cpu_kernels(inputs):
         return forward(*inputs)
-    if needs_derivative(*inputs):  # in forward mode, whose tangents a replay would drop
+    if needs_derivative(*inputs):  # A replay would drop forward-mode tangents.
         return forward(*inputs)
     key = (owners, *((x.shape, x.stride(), x.dtype, convolution_dtype(x)) for x in inputs))
-    if key not in made:
+    if key not in cache:
         with _Recorder(inputs) as recorder:
             y = forward(*inputs)
-        made[key] = (recorder.calls, recorder.place_of(y))
+        cache[key] = (recorder.calls, recorder.place_of(y))
         return y
-    (calls, result), values = made[key], list(inputs)
+    (calls, result), values = cache[key], list(inputs)
     for operator, constants, keywords, slots in calls:
         arguments = constants.copy()
         for at, place in slots:
@@ -77,16 +79,19 @@ def replayed(owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs
 
 
 def replayed_when(is_frozen: Callable[[Any], bool]) -> Callable[[Forward], Forward]:
-    """Decorates a module's `forward`, which calls no other module, to be `replayed`."""
+    """Decorate a module's `forward` to use `run_or_replay` whenever `is_frozen(module)` holds.
+
+    That `forward` must not call other modules, since a replay would skip their hooks.
+    """
 
     def decorate(forward: Forward) -> Forward:
         @functools.wraps(forward)
         def wrapper(module: Any, *inputs: Any, **named: Any) -> Tensor:
-            if fixed_weights.active() is None or named or not is_frozen(module):
+            if fixed_weights.active_cache() is None or named or not is_frozen(module):
                 return forward(module, *inputs, **named)
             if not type(module).__module__.startswith("fusedet."):  # A subclass may do anything.
                 return forward(module, *inputs)
-            return replayed((module,), functools.partial(forward, module), *inputs)
+            return run_or_replay((module,), functools.partial(forward, module), *inputs)
 
         return cast(Forward, wrapper)
 

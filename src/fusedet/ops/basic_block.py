@@ -6,9 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusedet.ops import tensors
-from fusedet.ops._convolution.chain import Chain
-from fusedet.ops._convolution.conv_norm import Parameters
-from fusedet.ops._convolution.convolution import checked_convolution
+from fusedet.ops._convolution.chain import Chain, Parameters
+from fusedet.ops._convolution.geometry import checked_convolution
 from fusedet.ops._norm.norm import Statistics
 from fusedet.ops.switch import use_kernels
 from fusedet.ops.tensors import Pair
@@ -66,10 +65,12 @@ def basic_block(
 
     def add_layer(name: str, part: ConvNorm, shape: Sequence[int]) -> list[int]:
         conv = checked_convolution(f"{name}.", part.stride, part.padding, part.dilation, groups)
-        asked = Statistics(
+        requested = Statistics(
             part.running_mean, part.running_var, from_batch, momentum, eps, synchronized
         )
-        return chain.add(name, conv, asked, Parameters(part.filter, part.weight, part.bias), shape)
+        return chain.add(
+            name, conv, requested, Parameters(part.filter, part.weight, part.bias), shape
+        )
 
     main_shape = add_layer("second", second, add_layer("first", first, x.shape))
     added_shape = list(x.shape) if shortcut is None else add_layer("shortcut", shortcut, x.shape)

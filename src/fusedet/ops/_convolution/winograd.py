@@ -1,24 +1,14 @@
-"""3x3 convolutions on the CPU by Winograd's F(4x4, 3x3), which needs a quarter of the products."""
+"""When a 3x3 convolution on the CPU uses Winograd's F(4x4, 3x3), with a quarter of the products."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from fusedet.ops import tensors
-from fusedet.ops._convolution.convolution import Convolution
-from fusedet.ops._convolution.method import Grads, Method, Source, Transformed
-from fusedet.ops._norm.norm import Normalized
+from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops.fixed_weights import is_fixed
 
-__all__ = ["Grads", "Source", "Transformed"]
-
 CHANNEL_MULTIPLE = 16
-MAX_ERROR = 1e-4
-"""The error bound in float32, relative to the largest value of a result."""
-
-METHOD = Method("winograd")
-transformed, backward = METHOD.transformed, METHOD.backward
-forward, forward_with_stats = METHOD.forward, METHOD.forward_with_stats
 
 _SAME_SIZE = Convolution(stride=(1, 1), padding=(1, 1), dilation=(1, 1), groups=1)
 _MIN_PIXELS = 512
@@ -26,23 +16,18 @@ _FIXED_GAIN = 8
 _MIN_CHANNEL_PAIRS = 64 * 64
 
 
-def suits(convolution: Convolution, source: Source, filter_: Tensor) -> bool:
-    """Whether the Winograd kernels take this in full precision, and are faster than PyTorch's."""
-    x = source.x if isinstance(source, Normalized) else source
-    return tensors.suits_cpu_products(x, filter_) and fits(convolution, x.shape, filter_)
-
-
 def fits(
     convolution: Convolution, shape: Sequence[int], filter_: Tensor, in_bfloat16: bool = False
 ) -> bool:
-    """Whether the geometry and the sizes suit Winograd."""
+    """Whether the Winograd kernels support this convolution, and are expected to be faster."""
     outputs, inputs, *taps = filter_.shape
     if convolution != _SAME_SIZE or taps != [3, 3]:
         return False
     if inputs % CHANNEL_MULTIPLE or outputs % CHANNEL_MULTIPLE:
         return False
     pixels = tensors.values_per_channel(shape)
-    # A filter that is transformed once costs only its reading, but that is 8 times bfloat16's.
+    # A fixed filter is transformed only once, so fewer pixels pay for it. Not in bfloat16, where
+    # the transformed filter is 8 times as many bytes to read as the plain one.
     gain = _FIXED_GAIN if is_fixed(filter_) and not in_bfloat16 else 1
     return pays_off(pixels * gain, inputs, outputs)
 

@@ -1,18 +1,21 @@
-"""Batch norm's argument checks, reference, and the forward and backward steps of its kernels."""
+"""Batch norm's argument checks, its reference, and its kernels' forward and backward steps.
+
+Each also works with statistics that are synchronised over torch.distributed's ranks.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusedet.ops._norm import ranks
 from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import check_tensor, dense, math_dtype, values_per_channel
 
 MAX_EPS = 0.001
-# A value that has been through float32 lies just above.
+# 0.001 rounded to float32 is slightly larger, and has to pass too.
 _MAX_EPS_ROUNDED = MAX_EPS * (1 + 2**-23)
 # In the order of the kernels' `Activation`.
 ACTIVATIONS = ("identity", "relu", "relu6")
@@ -27,7 +30,7 @@ class Statistics(NamedTuple):
     momentum: float
     eps: float
     synchronized: bool = False
-    """Whether the batch is that of all ranks together."""
+    """Whether the batch statistics are taken over all ranks."""
 
     def suits_one_kernel(self) -> bool:
         """Whether one kernel can compute the batch statistics and update the running ones."""
@@ -39,8 +42,11 @@ class Statistics(NamedTuple):
         return self._replace(running_mean=None, running_var=None)
 
 
-class Normalized(NamedTuple):
-    """A channels-last tensor and the norm to apply to it. `stats` is [2, C]: mean, invstd."""
+class PendingNorm(NamedTuple):
+    """A channels-last tensor with a norm that the next kernel applies to it.
+
+    `stats` is [2, C]: the mean and the inverse standard deviation.
+    """
 
     x: Tensor
     stats: Tensor
@@ -48,8 +54,8 @@ class Normalized(NamedTuple):
     bias: Tensor | None
 
 
-class Upstream(NamedTuple):
-    """The gradient of a norm's result: channels-last `dy` where the bit mask is set, if any."""
+class UpstreamGrad(NamedTuple):
+    """The gradient of a norm's result: channels-last `dy`, and zero where `mask` has a 0 bit."""
 
     dy: Tensor
     mask: Tensor | None = None
@@ -73,12 +79,12 @@ def checked_statistics(
     prefix: str,
     like: Tensor,
     shape: Sequence[int],
-    asked: Statistics,
+    requested: Statistics,
     weight: Tensor | None,
     bias: Tensor | None,
 ) -> Statistics:
     """Validate the arguments of a norm over `shape`, and choose batch or running statistics."""
-    mean, var, from_batch, momentum, eps, synchronized = asked
+    mean, var, from_batch, momentum, eps, synchronized = requested
     check_settings(momentum, eps)
     vectors = {"running_mean": mean, "running_var": var, "weight": weight, "bias": bias}
     for name, vector in vectors.items():
@@ -86,8 +92,8 @@ def checked_statistics(
             check_tensor(prefix + name, vector, shape[1:2], math_dtype(like.dtype), like.device)
     if (mean is None) != (var is None):
         raise ValueError(f"{prefix}running_mean and running_var go together, got only one")
-    if from_batch and synchronized and ranks.are_several():
-        return asked
+    if from_batch and synchronized and has_several_ranks():
+        return requested
     count = values_per_channel(shape)
     if mean is None and (count == 1 or not from_batch):
         when = (
@@ -109,7 +115,7 @@ def reference_norm(
         # Not F.batch_norm, which refuses eps=0.
         return torch.batch_norm(x, weight, bias, None, None, True, momentum, eps, True)
     if not from_batch and torch.is_grad_enabled():
-        # Backward reads them again, and by then a training call may have moved them.
+        # Backward reads them again, and a training call may update them before that.
         mean, var = mean.clone(), var.clone()
     return torch.batch_norm(x, weight, bias, mean, var, from_batch, momentum, eps, True)
 
@@ -129,7 +135,7 @@ def _synchronized_reference(
 def _synchronized_stats(mean: Tensor, var: Tensor, count: int, statistics: Statistics) -> Tensor:
     """Merge all ranks' moments into [2, C] mean and invstd, and update the running statistics."""
     dtype = mean.dtype
-    mean, var, total = ranks.merged_moments(mean, var, count)
+    mean, var, total = _all_reduce_moments(mean, var, count)
     unbiased = var * total / (total - 1).clamp(min=1)
     for running, value in zip(statistics[:2], (mean, unbiased), strict=True):
         if running is not None:
@@ -143,9 +149,9 @@ def reference_activation(y: Tensor, act: str) -> Tensor:
     return F.relu(y, inplace=True) if act == "relu" else F.relu6(y, inplace=True)
 
 
-def normalized(
+def pending_norm(
     x: Tensor, statistics: Statistics, weight: Tensor | None, bias: Tensor | None
-) -> Normalized:
+) -> PendingNorm:
     """Pair channels-last `x` with its mean and invstd, and update the running statistics."""
     mean, var, from_batch, momentum, eps, synchronized = statistics
     if not from_batch:
@@ -157,7 +163,7 @@ def normalized(
             if count
             else frozen_stats(x, statistics.for_backward(), x.shape[1])
         )
-        # The kernel gives 0 for the inverse of no deviation at all.
+        # The kernel returns an invstd of 0 where the variance is 0.
         own_var = own[1].double().pow(-2).where(own[1] != 0, 0)
         stats = _synchronized_stats(own[0], own_var, count, statistics)
     elif mean is None or var is None or statistics.suits_one_kernel():
@@ -167,10 +173,11 @@ def normalized(
         stats = kernels.batch_norm_stats(x, dense_mean, dense_var, momentum, eps)
         mean.copy_(dense_mean)
         var.copy_(dense_var)
-    return Normalized(x, stats, dense(weight), dense(bias))
+    return PendingNorm(x, stats, dense(weight), dense(bias))
 
 
 def frozen_stats(like: Tensor, statistics: Statistics, channels: int) -> Tensor:
+    """Return the running statistics as [2, C]: mean and inverse standard deviation."""
     mean, var = statistics.running_mean, statistics.running_var
     if mean is None:  # an empty batch
         return like.new_zeros((2, channels), dtype=math_dtype(like.dtype))
@@ -179,31 +186,34 @@ def frozen_stats(like: Tensor, statistics: Statistics, channels: int) -> Tensor:
 
 
 def apply_norm(
-    main: Normalized, residual: Normalized | Tensor | None, act: str, with_mask: bool
+    main: PendingNorm, residual: PendingNorm | Tensor | None, act: str, with_mask: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """`act(main + residual)` in one pass, and the bit mask of where its gradient flows."""
-    added = residual if isinstance(residual, Normalized) else (residual, None, None, None)
+    """Return `act(main + residual)` and a bit mask of where its gradient flows, in one pass."""
+    added = residual if isinstance(residual, PendingNorm) else (residual, None, None, None)
     with_mask = with_mask and act != "identity"
     y, mask = kernels.batch_norm_apply(*main, *added, ACTIVATIONS.index(act), with_mask)
     return y, mask if with_mask else None
 
 
-def with_sums(upstream: Upstream, norm: Normalized) -> Upstream:
+def with_sums(upstream: UpstreamGrad, norm: PendingNorm) -> UpstreamGrad:
+    """Fill in `upstream.sums`."""
     sums, _ = kernels.batch_norm_grad_sums(upstream.dy, upstream.mask, norm.x, norm.stats, False)
     return upstream._replace(sums=sums)
 
 
-def correction(sums: Tensor | None, statistics: Statistics, shape: Sequence[int]) -> Tensor | None:
-    """The gradient sums that backward needs for the batch statistics of an input of `shape`.
+def statistics_grad_sums(
+    sums: Tensor | None, statistics: Statistics, shape: Sequence[int]
+) -> Tensor | None:
+    """Return the sums that the input gradient needs because of the batch statistics.
 
-    None if the statistics were constants.
+    None if the statistics were constants. `shape` is the input's.
     """
     if sums is None or not statistics.from_batch:
         return None
-    return ranks.own_share(sums, values_per_channel(shape)) if statistics.synchronized else sums
+    return _all_reduce_sums(sums, values_per_channel(shape)) if statistics.synchronized else sums
 
 
-def affine_grads(sums: Tensor | None, norm: Normalized) -> tuple[Tensor | None, Tensor | None]:
+def affine_grads(sums: Tensor | None, norm: PendingNorm) -> tuple[Tensor | None, Tensor | None]:
     """The gradients of the weight and the bias."""
     return (
         None if sums is None or norm.weight is None else sums[1],
@@ -212,7 +222,7 @@ def affine_grads(sums: Tensor | None, norm: Normalized) -> tuple[Tensor | None, 
 
 
 def input_grad(
-    upstream: Upstream, norm: Normalized, need_residual: bool = False
+    upstream: UpstreamGrad, norm: PendingNorm, need_residual: bool = False
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of `x` and of the residual. Without sums, the statistics count as constants."""
     dy, mask, sums = upstream
@@ -220,3 +230,37 @@ def input_grad(
     count = values_per_channel(dy.shape)
     dx, masked = kernels.batch_norm_grad_input(dy, mask, *norm[:3], sums, count, write_residual)
     return dx, masked if write_residual else dy if need_residual else None
+
+
+def has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def _all_reduce_moments(mean: Tensor, var: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, biased variance and count of all ranks' values, in float64 and differentiable."""
+    mean, var = mean.double(), var.double()
+    own = count * torch.stack((torch.ones_like(mean), mean, var + mean.square()))
+    total, first, second = _SumOverRanks.apply(own)
+    mean = first / total.clamp(min=1)
+    return mean, (second / total.clamp(min=1) - mean.square()).clamp(min=0), total
+
+
+def _all_reduce_sums(sums: Tensor, count: int) -> Tensor:
+    """Sum over ranks, scaled by this rank's share of the values to avoid a host sync."""
+    totals = _SumOverRanks.apply(
+        torch.cat((sums.double(), sums.new_full((1, sums.shape[1]), count, dtype=torch.float64)))
+    )
+    return (totals[:-1] * (count / totals[-1].clamp(min=1))).to(sums.dtype)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, own: Tensor) -> Tensor:
+        total = own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Tensor:
+        total: Tensor = _SumOverRanks.apply(upstream)
+        return total

@@ -1,0 +1,168 @@
+"""Winograd and implicit GEMM, the CPU's convolutions with fused norms, and the choice of one."""
+
+import functools
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusedet.ops import tensors
+from fusedet.ops._convolution import winograd
+from fusedet.ops._convolution.geometry import Convolution
+from fusedet.ops._norm.norm import PendingNorm, Statistics, UpstreamGrad
+from fusedet.ops.schemas import kernels
+from fusedet.ops.tensors import Pair, channels_last, values_per_channel
+
+# With a larger stride, padding or dilation, implicit GEMM mostly copies pixels it does not use.
+_MAX_SETTING = 8
+
+Source = Tensor | PendingNorm
+"""A convolution's input. The kernel applies a `PendingNorm` and a ReLU as it reads the input."""
+
+
+class PackedFilter(NamedTuple):
+    """A filter that is ready for an `Algorithm`, with the norm or bias that was folded into it."""
+
+    filter: Tensor
+    packed: Tensor
+    """The filter in the algorithm's own layout."""
+    stats: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+
+
+class Grads(NamedTuple):
+    source: UpstreamGrad | None
+    filter: Tensor | None
+
+
+class Algorithm(NamedTuple):
+    """The kernels `<name>_filter`, `<name>_forward` and `<name>_backward`.
+
+    They take float32 filters, or float64 for float64 inputs, and end their arguments with
+    `geometry`.
+    """
+
+    name: str
+    geometry: tuple[Pair, ...] = ()
+
+    def pack(
+        self,
+        filter_: Tensor,
+        stats: Tensor | None = None,
+        weight: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> PackedFilter:
+        """Prepare a filter, folding in a batch norm or just a bias."""
+        filter_ = channels_last(filter_)
+        packed = getattr(kernels, f"{self.name}_filter")(filter_, stats, weight)
+        return PackedFilter(filter_, packed, stats, weight, bias)
+
+    def forward(
+        self,
+        source: Source,
+        filter_: PackedFilter,
+        residual: Tensor | None = None,
+        relu: bool = False,
+    ) -> Tensor:
+        """Run the convolution, then add the optional residual and apply the optional ReLU."""
+        return self._forward(source, filter_, residual, relu, False, None, None, 0.0, 0.0)[0]
+
+    def forward_with_stats(
+        self, source: Source, filter_: PackedFilter, statistics: Statistics
+    ) -> tuple[Tensor, Tensor]:
+        """Return the output and its batch statistics, and update the running statistics."""
+        mean, var, _, momentum, eps, _ = statistics
+        return self._forward(source, filter_, None, False, True, mean, var, momentum, eps)
+
+    def backward(
+        self,
+        upstream: UpstreamGrad,
+        output: PendingNorm | None,
+        source: Source,
+        filter_: Tensor,
+        need_source: bool,
+        need_filter: bool,
+        added: UpstreamGrad | None = None,
+    ) -> Grads:
+        """Compute the source and filter gradients, going back through `output`'s norm, if any.
+
+        `added` is the source's gradient from another branch, and is added to the result.
+        """
+        dy, mask, sums = upstream
+        dx, dfilter, source_sums = getattr(kernels, f"{self.name}_backward")(
+            *_parts(source),
+            channels_last(filter_),
+            dy,
+            mask,
+            *((None, None, None) if output is None else output[:3]),
+            sums,
+            values_per_channel(dy.shape),
+            *((None, None) if added is None else added[:2]),
+            need_source,
+            need_filter,
+            *self.geometry,
+        )
+        dsource = UpstreamGrad(dx, None, source_sums if isinstance(source, PendingNorm) else None)
+        return Grads(dsource if need_source else None, dfilter if need_filter else None)
+
+    def _forward(
+        self, source: Source, filter_: PackedFilter, *ending: object
+    ) -> tuple[Tensor, Tensor]:
+        operator = getattr(kernels, f"{self.name}_forward")
+        y, stats = operator(*_parts(source), *filter_, *ending, *self.geometry)
+        return y, stats
+
+
+def _parts(source: Source) -> tuple[Tensor | None, ...]:
+    return source if isinstance(source, PendingNorm) else (source, None, None, None)
+
+
+class Core(IntEnum):
+    """The CPU instructions that multiply bfloat16. It mirrors `Core` in csrc."""
+
+    PORTABLE = 0
+    DOT_PRODUCTS = 1
+    TILES = 2
+
+
+@functools.cache
+def core() -> Core:
+    """Return the `Core` that the CPU's kernels were built for. They must be loaded."""
+    return Core(int(kernels.implicit_gemm_core(torch.empty(0, device="cpu"))))
+
+
+@torch.compiler.assume_constant_result
+def _has_tiles() -> bool:
+    return core() == Core.TILES
+
+
+def choose_algorithm(
+    convolution: Convolution, like: Tensor, shape: Sequence[int], filter_: Tensor
+) -> Algorithm | None:
+    """Choose the algorithm for an input of `shape`, with the dtype and device of `like`.
+
+    None means that the convolution goes to `direct`.
+    """
+    dtype = tensors.convolution_dtype(like)
+    empty = 0 in shape or filter_.numel() == 0
+    if tensors.kernel_family(like) != "cpu" or dtype == torch.float16 or empty:
+        return None
+    in_bfloat16 = dtype == torch.bfloat16
+    # With AMX, Winograd's transforms cost more than the products that they save.
+    on_tiles = in_bfloat16 and _has_tiles()
+    if winograd.fits(convolution, shape, filter_, in_bfloat16) and not on_tiles:
+        return Algorithm("winograd")
+    geometry = convolution[:3]
+    if in_bfloat16 and convolution.groups == 1 and max(map(max, geometry)) <= _MAX_SETTING:
+        return Algorithm("implicit_gemm", geometry)
+    return None
+
+
+def cast_filter(algorithm: Algorithm | None, filter_: Tensor) -> Tensor:
+    """Cast a filter for `algorithm`. An algorithm reads float32, so autocast copies nothing."""
+    if algorithm is None:
+        return tensors.autocast_filter(filter_)
+    return filter_.to(tensors.math_dtype(filter_.dtype))
