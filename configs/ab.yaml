@@ -5,8 +5,7 @@ defaults:
   - optim: adamw
   - trainer: default
   - data: shapes
-  - optional recipe: ./${oc.select:schedule,${data}_${oc.select:model/recipe,none}}
-  - optional schedule: ./${oc.select:recipe,${data}_${model}}
+  - optional recipe: ${data}_${oc.select:model/recipe,none}
   - experiment: null
 
 ckpt: null # compare this model, on its own data, and score it on both backends

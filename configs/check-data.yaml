@@ -6,8 +6,7 @@ defaults:
   - optim: adamw
   - trainer: default
   - data: shapes
-  - optional recipe: ./${oc.select:schedule,${data}_${oc.select:model/recipe,none}}
-  - optional schedule: ./${oc.select:recipe,${data}_${model}}
+  - optional recipe: ${data}_${oc.select:model/recipe,none}
   - experiment: null
 
 follow_data: false # as in train.yaml

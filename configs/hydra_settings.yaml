@@ -11,4 +11,4 @@ hydra:
     chdir: false
   callbacks:
     launcher_check:
-      _target_: fusedet.cli.launcher_check.LauncherCheck
+      _target_: fusedet.config.command_line.LauncherCheck

@@ -1,5 +1,4 @@
 # Later entries override earlier ones: the model's recipe for the data, then an experiment.
-# `schedule` is the released name of `recipe`. Choosing either sets both, and ./ makes null a name.
 defaults:
   - _self_
   - hydra_settings
@@ -7,18 +6,17 @@ defaults:
   - optim: adamw
   - trainer: default
   - data: shapes
-  - optional recipe: ./${oc.select:schedule,${data}_${oc.select:model/recipe,none}}
-  - optional schedule: ./${oc.select:recipe,${data}_${model}}
+  - optional recipe: ${data}_${oc.select:model/recipe,none}
   - experiment: null
   - logger: null
   - search: null
   - launcher: null
 
 ops: auto # auto, fused or reference
-cuda_graph: true # on a GPU, capture forward and backward as a CUDA graph
+cuda_graph: true # on a GPU, capture the training step as a CUDA graph
 seed: 0
 run_dir: null # a new or empty folder; null makes a dated one under runs/
 resume: null # the folder of a run to continue
 teacher: null # a detector's checkpoint or run, to learn from beside the labels
-follow_data: false # a recipe lists here what is chosen from the data; false keeps its values
+follow_data: false # choose the settings marked auto from the training set, as tuned recipes do
 patience: null # stop after this many validations without a better mAP

@@ -18,9 +18,9 @@ from lightning.pytorch.loggers import CSVLogger
 from omegaconf import OmegaConf
 
 import fusedet
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data.shapes import Shapes
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import read_checkpoint
 from fusedet.training import allocator
 from tests.cli.conftest import train as train_from_the_shell
 from tests.configs import FEW_SHAPES, TINY, as_overrides, options

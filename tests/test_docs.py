@@ -13,9 +13,9 @@ from PIL import Image
 
 import fusedet
 from fusedet import ops
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data.reading import folder
 from fusedet.data.shapes import Shapes
-from fusedet.models.weights.checkpoint import read_checkpoint
 from fusedet.ops._extension import builder
 from tests.cli.conftest import fusedet as shell
 from tests.configs import FEW_SHAPES, TINY, as_overrides
@@ -56,7 +56,7 @@ def test_a_block_and_a_head(tmp_path):
 
 
 def test_a_format(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "_FORMATS", dict(folder._FORMATS))
+    monkeypatch.setattr(folder, "FORMATS", dict(folder.FORMATS))
     for split in ("train", "val"):
         (tmp_path / "data" / split).mkdir(parents=True)
         Image.effect_noise((80, 60), 50).save(tmp_path / "data" / split / "a.png")
@@ -94,4 +94,4 @@ def test_the_apis_page(tmp_path):
     for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(code.replace("epochs=50", "epochs=1"), names)
     assert (names["metrics"]["split"], names["path"].suffix) == ("test", ".onnx")
-    assert names["config"].trainer.max_epochs == 100
+    assert names["config"].trainer.max_epochs == 60

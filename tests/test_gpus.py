@@ -11,7 +11,7 @@ import torch
 from fusedet import gpus, ops
 from fusedet.errors import UserError
 from fusedet.ops._extension import builder, toolchain
-from fusedet.training.accelerator import best_precision, without_unusable_gpus
+from fusedet.training.devices import best_precision, without_unusable_gpus
 from tests.cli.conftest import metrics_of
 from tests.configs import FEW_SHAPES, TINY
 from tests.programs import REPOSITORY, run, run_python

@@ -11,8 +11,8 @@ classes: null # [cat, dog] keeps only these
 strict: false # stop at a label that cannot be used, instead of skipping it
 val_fraction: 0.2 # of the training images, if there is no validation split
 
-image_size: 300 # a number or [height, width]
-resize: stretch # stretch or letterbox
+image_size: ${auto:300} # a number or [height, width]
+resize: ${auto:stretch} # stretch or letterbox
 tile: null # true trains on tiles of large images; null leaves it to the model's recipe
 tile_size: null # a tile's pixels in the image; null is image_size, and so the full resolution
 batch_size: 8 # per device; auto finds one that fits the GPU
@@ -32,10 +32,10 @@ augment:
   max_aspect: 1.0 # the largest random change of the aspect ratio
   whole_objects: false # move each patch or mosaic tile so that it cuts few objects
   plain_share: 0.0 # of the epochs, at the end: no mosaic, patch, scale or max_aspect
-  flip: 0.5
+  flip: ${auto:0.5}
   vertical_flip: 0.0
   rotate: 0.0 # the largest angle either way, in degrees
   brightness: 0.125
   contrast: 0.5
   saturation: 0.5
-  hue: 0.05
+  hue: ${auto:0.05}

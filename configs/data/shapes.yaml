@@ -7,7 +7,7 @@ defaults:
 data:
   kind: shapes
   shapes: { train: 480, val: 96, test: 96, seed: 0 }
-  image_size: 128
+  image_size: ${auto:128}
   augment: # light, since a few hundred steps cannot overfit
     crop: 0.2
     min_crop_side: 0.6

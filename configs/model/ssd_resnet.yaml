@@ -14,7 +14,7 @@ task: detect
 pretrained: true # true, false, a hub name or a file
 partial_weights: false # true takes what fits of weights that fit only in part
 # The run fills in what is null from the weights' source, and the checkpoint keeps it.
-weights: { source: null, licence: null, mean: null, std: null }
+weights: { source: null, licence: null, mean: null, std: null, parts: null }
 predictor_gain: 0.1 # a small start leaves less noise to unlearn
 
 anchors:

@@ -11,7 +11,7 @@ defaults:
 name: ssd_resnet_plus
 
 neck:
-  max_levels: 3
+  max_levels: ${auto:3}
 
 anchors:
   one_per_cell: true

@@ -8,8 +8,5 @@ optim:
   muon: false
 
 trainer:
-  max_epochs: &max_epochs 50
+  max_epochs: ${auto:50}
   check_val_every_n_epoch: 10
-
-follow_data:
-  max_epochs: *max_epochs

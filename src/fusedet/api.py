@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from fusedet.commands import evaluate as evaluate_command
-from fusedet.commands.compose import compose_job, has_config, is_group
 from fusedet.commands.export import export_checkpoint
 from fusedet.commands.process import process_restored
-from fusedet.errors import UserError
+from fusedet.config.hydra_calls import has_config
+from fusedet.config.job import compose_job, is_group
+from fusedet.config.schema import EvalConfig
+from fusedet.errors import UserError, faults_explained
 from fusedet.reports.console import print_messages
-from fusedet.runs.faults import faults_explained
-from fusedet.runs.folder import Run, is_follower
+from fusedet.runs.run_folder import Run, is_follower
 from fusedet.settings import checked
-from fusedet.training.config import EvalConfig
 
 if TYPE_CHECKING:
     from lightning import Callback
@@ -70,15 +70,11 @@ def train(
 
         from fusedet.commands import train as command
 
-        extras: dict[str, Any] = {
-            "callbacks": _listed("callbacks", callbacks, Callback),
-            "loggers": [] if isinstance(logger, str) else _listed("logger", logger, Logger),
-        }
-        job = compose_job("train", _joined(given, overrides), *folders)
-        extras["arguments"] = job.arguments
-        if job.values["resume"]:
-            return command.resume(Path(job.values["resume"]).expanduser(), job.overrides, **extras)
-        return command.train(job.values, job.overrides, **extras)
+        return command.train(
+            callbacks=_listed("callbacks", callbacks, Callback),
+            loggers=[] if isinstance(logger, str) else _listed("logger", logger, Logger),
+            job=compose_job("train", _joined(given, overrides), *folders),
+        )
 
 
 def evaluate(

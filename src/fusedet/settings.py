@@ -1,7 +1,8 @@
 """Declaring, checking and overriding settings."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from functools import partial
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,13 +16,29 @@ NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 class Settings(BaseModel):
     """An immutable group of keyword settings that refuses unknown names and bad values."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, ser_json_inf_nan="constants")
+
+    def replaced(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with values of the program's own, by their dotted keys. They are not checked."""
+        update: dict[str, Any] = {}
+        for key, value in changes.items():
+            name, _, rest = key.partition(".")
+            if rest:
+                section = update.get(name, getattr(self, name))
+                change = (
+                    section.replaced
+                    if isinstance(section, Settings)
+                    else partial(with_overrides, section)
+                )
+                value = change({rest: value})
+            update[name] = value
+        return self.model_copy(update=update)
 
 
-Checked = TypeVar("Checked", bound=Settings)
+SettingsType = TypeVar("SettingsType", bound=Settings)
 
 
-def checked(settings: type[Checked], values: Mapping[str, Any], key: str = "") -> Checked:
+def checked(settings: type[SettingsType], values: Mapping[str, Any], key: str = "") -> SettingsType:
     """Builds `settings` from `values`, or raises a `UserError` that names the key below `key`."""
     with config_section(key):
         return settings(**values)
@@ -34,3 +51,11 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         head, _, rest = key.partition(".")
         result[head] = with_overrides(result.get(head) or {}, {rest: value}) if rest else value
     return result
+
+
+def value_at(config: Any, key: str) -> Any:
+    """The value under a dotted key of nested settings or mappings, or None."""
+    for name in key.split("."):
+        section = dict(config) if isinstance(config, Settings | Mapping) else {}
+        config = section.get(name)
+    return config

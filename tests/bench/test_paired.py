@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from fusedet.bench.measure.paired import paired_difference
+from fusedet.bench.measuring import paired_difference
 
 
 @pytest.mark.parametrize(("pairs", "tabled"), [(2, 12.706), (4, 3.182), (12, 2.201), (100, 1.984)])

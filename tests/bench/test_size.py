@@ -2,7 +2,7 @@ import torch
 import torchvision
 
 from fusedet import nn
-from fusedet.bench.measure.size import multiply_adds
+from fusedet.bench.measuring import multiply_adds
 from fusedet.models.build import parameter_count
 
 

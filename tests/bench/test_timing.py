@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedet.bench import fused_models, generated_photos, operators, scale
-from fusedet.bench.measure.timing import Ratio, speedup, summary, time_interleaved
+from fusedet.bench.measuring import Ratio, speedup, summary, time_interleaved
 from fusedet.data import read_folder
 
 

@@ -7,8 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedet.bench.comparison import end_to_end, model_operators
-from fusedet.bench.measure.hardware import has_bfloat16
-from fusedet.bench.measure.memory import peak_bytes
+from fusedet.bench.measuring import has_bfloat16, peak_bytes
 from tests.cli.conftest import fusedet, metrics_of
 from tests.configs import FEW_SHAPES, TINY
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedet import api
-from fusedet.training.tasks import base as task
+from fusedet.training import task as task
 from tests.cli.conftest import fusedet, metrics_of, train
 from tests.configs import FEW_SHAPES, TINY, as_overrides
 from tests.programs import REPOSITORY, run

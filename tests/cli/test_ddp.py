@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fusedet.models.weights.checkpoint import read_checkpoint
-from fusedet.runs.results_table import read_rows
+from fusedet.checkpoints.reader import read_checkpoint
+from fusedet.runs.history import read_rows
 from tests.cli.conftest import LEARNING, fusedet, metrics_of
 from tests.configs import FEW_SHAPES, TINY
 from tests.programs import REPOSITORY, run

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fusedet import load
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.models import Detector
-from fusedet.models.weights.checkpoint import read_checkpoint
 from tests.cli.conftest import fusedet, metrics_of, train
 from tests.data.files import coco_json, image, write
 from tests.deploy.checkpoints import TRAINED

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data.config import DataConfig
 from fusedet.data.shapes import CLASSES
-from fusedet.models.weights.checkpoint import read_checkpoint
 from tests.cli.conftest import fusedet, metrics_of, train
 
 PICTURES = {"pr_curves", "confusion_matrix", "errors", "worst_images"}

@@ -10,12 +10,12 @@ import torch
 from PIL import ExifTags, Image
 
 from fusedet import load
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data.images import read_image
 from fusedet.data.loading.render import IMAGENET_MEAN, IMAGENET_STD
 from fusedet.deploy.export import pt2_file
 from fusedet.deploy.export.module import ExportModule, metadata_of
-from fusedet.detection.coco_metric import to_xywh
-from fusedet.models.weights.checkpoint import read_checkpoint
+from fusedet.detection.boxes import to_xywh
 from tests.cli.conftest import fusedet, metrics_of
 from tests.cli.test_eval import evaluate, shapes_folder
 from tests.cli.test_predict import read

@@ -13,10 +13,11 @@ import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 
-from fusedet.models.weights.checkpoint import read_checkpoint
-from fusedet.training import batch_size, cluster, optim
-from fusedet.training.callbacks import checkpoints
-from fusedet.training.tasks.detection import DetectionTask
+from fusedet.checkpoints.reader import read_checkpoint
+from fusedet.training import batch_size, optim
+from fusedet.training.callbacks import saving
+from fusedet.training.loaders import Loaders
+from fusedet.training.task import DetectionTask
 from tests.cli.conftest import fusedet, metrics_of, train
 from tests.configs import FEW_SHAPES, TINY
 from tests.programs import REPOSITORY
@@ -124,7 +125,7 @@ def test_the_loss_scale_is_resumed(tmp_path, monkeypatch):
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0, growth_interval=2)
         return [MixedPrecision("16-mixed", "cpu", scaler)]
 
-    monkeypatch.setattr(cluster, "plugins", scaled)
+    monkeypatch.setattr("fusedet.training.trainer.cluster_plugins", scaled)
     monkeypatch.setattr("fusedet.training.trainer.best_precision", lambda *_: None)
     train(tmp_path / "run", "optim=sgd", "trainer.precision=auto")
     assert last_of(tmp_path / "run")["MixedPrecision"]["scale"] == 2 * 2**1
@@ -228,8 +229,10 @@ def test_the_batch_size_that_was_found_is_stored(tmp_path, accelerator, size):
 def test_the_search_leaves_cudnn_no_plan_to_keep(tmp_path, monkeypatch):
     cudnn_was_on = []
 
-    def choose(trainer, task, loaders):
-        task.model.backbone.register_forward_hook(
+    def choose(config, trainer, data, model):
+        task = DetectionTask(model, data, config.data, config.optim)
+        loaders = Loaders(config.data, data.splits["train"], [])
+        model.backbone.register_forward_hook(
             lambda *_: cudnn_was_on.append(torch.backends.cudnn.enabled)
         )
         with mock.patch.multiple(
@@ -241,7 +244,7 @@ def test_the_search_leaves_cudnn_no_plan_to_keep(tmp_path, monkeypatch):
             batch_size._peak_bytes(trainer, task, loaders, 2)
         return 2
 
-    monkeypatch.setattr(batch_size, "choose", choose)
+    monkeypatch.setattr("fusedet.commands.train.choose_batch_size", choose)
     train(tmp_path / "run", "data.batch_size=auto")
     assert cudnn_was_on[:2] == [False, True]
 
@@ -252,7 +255,7 @@ def test_a_checkpoint_runs_no_code(tmp_path, capsys):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     path = tmp_path / "run" / "checkpoints" / "last.ckpt"
-    checkpoints.AtomicCheckpointIO().save_checkpoint({"state_dict": Payload()}, path)
+    saving.AtomicCheckpointIO().save_checkpoint({"state_dict": Payload()}, path)
     for arguments in (
         ("eval", f"ckpt={path}"),
         ("train", f"resume={tmp_path / 'run'}"),

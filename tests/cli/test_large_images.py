@@ -9,7 +9,7 @@ import pytest
 import fusedet as api
 from fusedet.bench.tiled_grids import compare, paste_grids
 from fusedet.data import read_folder
-from fusedet.data.coco_export import to_coco
+from fusedet.data.coco_json import to_coco
 from fusedet.data.shapes import Shapes
 from tests.cli.conftest import LEARNING, fusedet, train
 from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, untrained

@@ -3,7 +3,7 @@ import re
 import pytest
 import torch
 
-from fusedet.models.weights.checkpoint import read_checkpoint
+from fusedet.checkpoints.reader import read_checkpoint
 from tests.cli.conftest import train
 from tests.configs import FEW_SHAPES, TINY
 

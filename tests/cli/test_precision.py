@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from fusedet.training.accelerator import best_precision
+from fusedet.training.devices import best_precision
 from tests.cli.conftest import fusedet, metrics_of, train
 
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.commands.predict import predict as predict_command
-from fusedet.data.reading.sources import Source, picture_names
-from fusedet.models.weights.checkpoint import read_checkpoint
+from fusedet.deploy.sources import Source, picture_names
 from tests.cli.conftest import fusedet, metrics_of, train
 from tests.cli.test_eval import shapes_folder
 from tests.data.files import CAT, DOG, coco_json, image, write

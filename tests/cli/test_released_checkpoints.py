@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusedet.models.weights.checkpoint import FORMAT_VERSION, read_checkpoint
-from fusedet.runs.results_table import read_rows
+from fusedet.checkpoints.migrations import FORMAT_VERSION
+from fusedet.checkpoints.reader import read_checkpoint
+from fusedet.runs.history import read_rows
 from tests.cli.conftest import fusedet, metrics_of
 
 FILES = [

@@ -15,20 +15,19 @@ from bs4 import BeautifulSoup
 from omegaconf import OmegaConf
 
 import fusedet as api
-from fusedet.commands.compose import compose_job
+from fusedet.checkpoints.reader import read_checkpoint
+from fusedet.config.hydra_calls import compose
+from fusedet.config.job import compose_job
 from fusedet.data.config import DataConfig
+from fusedet.data.dataset import load_data
 from fusedet.data.loading.batches import Samples, collate
 from fusedet.data.loading.render import render
-from fusedet.data.reading.dataset import load_data
-from fusedet.detection.coco_metric import coco_metrics
-from fusedet.models.weights.checkpoint import read_checkpoint
-from fusedet.reports.analysis import analyse_detections, analyse_guesses
-from fusedet.runs.command_file import read_command, record_command
-from fusedet.runs.folder import beside_model, claim_run_dir
-from fusedet.runs.results_table import read_rows
+from fusedet.metrics.average_precision import coco_metrics
+from fusedet.metrics.precision_recall import analyse_detections, analyse_guesses
+from fusedet.runs.history import read_command, read_rows, record_command
+from fusedet.runs.run_folder import beside_model, claim_run_dir
 from fusedet.training import report
-from fusedet.training.callbacks.checkpoints import Checkpoints
-from fusedet.training.hydra_configs import compose
+from fusedet.training.callbacks.saving import Checkpoints
 from tests.cli.conftest import fusedet, metrics_of, train
 from tests.cli.test_train import curves
 from tests.configs import FEW_SHAPES, TINY, as_overrides

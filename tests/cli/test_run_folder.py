@@ -11,9 +11,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 import fusedet as api
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import read_checkpoint
-from fusedet.runs.folder import locked
+from fusedet.runs.run_folder import locked
 from tests.cli.conftest import fusedet, metrics_of, train
 from tests.configs import FEW_SHAPES, TINY, as_overrides
 from tests.data.files import write

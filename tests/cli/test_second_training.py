@@ -11,37 +11,31 @@ import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import fusedet as api
-from fusedet.cli import VERBS, hydra_app
+from fusedet.checkpoints.reader import read_checkpoint
+from fusedet.cli import VERBS
 from fusedet.cli.help import COMMON_KEYS
-from fusedet.cli.quoting import quote_path
-from fusedet.cli.shorthands import spelled_out
-from fusedet.commands.compose import compose_job
-from fusedet.commands.hydra_errors import known_keys
-from fusedet.data.config import DataConfig
-from fusedet.data.reading.dataset import load_data
+from fusedet.cli.jobs import run_command
+from fusedet.config.arguments import quote_path, spelled_out
+from fusedet.config.hints import known_keys
+from fusedet.config.job import compose_job
+from fusedet.config.resolve import inherited_settings, resolve
+from fusedet.config.schema import RunConfig
+from fusedet.data.dataset import load_data
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import read_checkpoint
-from fusedet.training import recipe
+from fusedet.settings import with_overrides
 from fusedet.training.assembly import new_model
-from fusedet.training.config import TrainConfig
 from tests.cli.conftest import command_line_state, fusedet, metrics_of
 from tests.configs import FEW_SHAPES, TINY, as_overrides, compose
 from tests.data.files import DOG
 from tests.data.test_more_data import BIRD, folder, numbered
+from tests.deploy.checkpoints import saved
 
 
 def composed(verb, *arguments):
     jobs = []
     with command_line_state():
-        hydra_app.run_with_hydra(verb, arguments, lambda job: jobs.append(job) or 0.0)
+        run_command(verb, arguments, lambda job: jobs.append(job) or 0.0)
     return jobs[0].values
-
-
-def stored_run(path, config):
-    section = {"format_version": 2, "config": config, "classes": [], "data_digest": ""}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save({"state_dict": {}, "fusedet": section | {"metrics": {}, "finished_epochs": 1}}, path)
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +43,7 @@ def plus(tmp_path_factory):
     settings = {"model": "ssd_resnet_plus", "data": "folder", "model.neck.width": 48}
     settings |= {"data.image_size": 448, "data.resize": "letterbox", "model.name": "mine ${x}"}
     run_dir = tmp_path_factory.mktemp("plus") / "Jörg's run"
-    stored_run(run_dir / "checkpoints" / "best.ckpt", compose_job("train", settings).values)
+    saved(run_dir / "checkpoints" / "best.ckpt", compose_job("train", settings).values)
     return run_dir
 
 
@@ -58,19 +52,22 @@ def test_a_run_gives_its_architecture_its_recipe_and_its_image_size(plus, tmp_pa
     values = composed("train", f"model.pretrained={plus}", f"data={root}", "model.head.depth=1")
     expected = read_checkpoint(plus).config["model"] | {"pretrained": str(plus)}
     expected["head"]["depth"] = 1
-    assert values["model"] == expected
-    assert (values["optim"]["ema"], values["data"]["resize"]) == (0.995, "letterbox")
+    assert (values["model"], values["optim"]["ema"]) == (expected, 0.995)
     settings = {"model.pretrained": plus, "data": "folder", "data.root": root}
     job = compose_job("train", settings | {"model.head.depth": 1})
     assert job.values == values
-    data = load_data(DataConfig(**values["data"]), ["train"], "detect")
-    assert recipe.follow_data(job.values, data, job.overrides)["data"]["image_size"] == 448
+    config = resolve(job)[0]
+    assert (config.data.image_size, config.data.resize) == ((448, 448), "letterbox")
+    assert ("model.loss.min_side" in job.auto, "model.neck.first_stride" in job.auto) == (
+        True,
+        False,
+    )
 
 
 def test_a_runs_own_name_stands_for_the_parts_that_its_entry_had_then(tmp_path):
     earlier = compose("model=ssd_resnet_plus", "model/neck=fpn", "model/head=tower")
     earlier["model"]["name"] = "ssd_resnet_plus"
-    run = stored_run(tmp_path / "best.ckpt", earlier)
+    run = saved(tmp_path / "best.ckpt", earlier)
     typed = composed("train", "model=ssd_resnet_plus", f"model.pretrained={run}")
     called = compose_job("train", {"model": "ssd_resnet_plus", "model.pretrained": run}).values
     assert typed["model"]["neck"] == called["model"]["neck"] == earlier["model"]["neck"]
@@ -96,13 +93,13 @@ def test_a_sweep_fine_tunes_and_takes_model_files(plus, tmp_path, refused):
     def names(*arguments):
         jobs = []
         with command_line_state():
-            hydra_app.run_with_hydra("train", ["-m", *arguments], lambda j: jobs.append(j) or 0.0)
+            run_command("train", ["-m", *arguments], lambda j: jobs.append(j) or 0.0)
         return [job.values["model"]["name"] for job in jobs]
 
     assert names(f"model.pretrained={plus}", "seed=0,1", "run_dir=a") == ["mine ${x}"] * 2
     (tmp_path / "own.yaml").write_text("defaults: [ssd_resnet, _self_]")
     assert names("model=own.yaml,ssd_resnet50", "run_dir=b") == ["own", "ssd_resnet50"]
-    other = stored_run(tmp_path / "other.ckpt", compose())
+    other = saved(tmp_path / "other.ckpt", compose())
     refused("different architectures", "train", "-m", f"model.pretrained={plus},{other}")
 
 
@@ -207,7 +204,7 @@ def test_help_survives_a_closed_pipe():
 
 def test_patches_are_trained_on_the_fitted_anchors():
     patches = ("data.image_size=128", "data.augment.patch=0.5", "model.anchors.fit=true")
-    config = TrainConfig(**compose(*TINY, *FEW_SHAPES, *patches))
+    config = RunConfig(**compose(*TINY, *FEW_SHAPES, *patches))
     model, stored, _ = new_model(config, load_data(config.data, ["train"], "detect"))
     first = model(torch.zeros(2, 3, 64, 64)).anchors[0, 2:]
     assert first.tolist() == pytest.approx(stored["anchors"]["fitted"][0][0])
@@ -224,10 +221,11 @@ def test_the_loop_from_a_run_to_its_successor_on_more_data(tmp_path):
     assert after.classes == ["bird", "cat", "dog"]
     assert after.config["model"]["anchors"] == before.config["model"]["anchors"]
     assert after.config["data"]["root"] == [str(new), str(old)]
-    assert before.split_history.items() < after.split_history.items()
+    for split, keys in before.split.images.items():
+        assert {*keys} <= {*after.split.images[split]}
     scored = [metrics_of(tmp_path / "second"), api.evaluate("second")]
     objects = {metrics["per_class"]["dog"]["objects"] for metrics in [first.metrics, *scored]}
-    assert objects == {list(before.split_history.values()).count("val")}
+    assert objects == {len(before.split.images["val"])}
 
 
 @pytest.mark.parametrize(
@@ -245,6 +243,7 @@ def test_the_loop_from_a_run_to_its_successor_on_more_data(tmp_path):
 def test_a_run_on_tiles_is_fine_tuned_on_tiles_of_its_scale(tmp_path, stored, typed, expected):
     settings = {"data": "folder", "data.image_size": 64}
     settings |= {"data.tile": stored[0], "data.tile_size": stored[1]}
-    run = stored_run(tmp_path / "a.ckpt", compose_job("train", settings).values)
-    data = compose_job("train", {"model.pretrained": run, "data": "folder"} | typed).values["data"]
+    run = saved(tmp_path / "a.ckpt", compose_job("train", settings).values)
+    job = compose_job("train", {"model.pretrained": run, "data": "folder"} | typed)
+    data = with_overrides(job.values, inherited_settings(job, read_checkpoint(run)))["data"]
     assert (data["tile"], data["tile_size"]) == expected

@@ -9,10 +9,10 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from fusedet import load
 from fusedet import train as train_in_python
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.commands import train as train_command
-from fusedet.models.weights.checkpoint import read_checkpoint
-from fusedet.runs.folder import locked, write_csv, write_json
-from fusedet.training.callbacks.results import ResultsTable
+from fusedet.runs.run_folder import locked, write_csv, write_json
+from fusedet.training.callbacks.progress import ResultsTable
 from tests.cli.conftest import fusedet, metrics_of
 from tests.configs import FEW_SHAPES, TINY
 from tests.data.files import write
@@ -60,7 +60,7 @@ def test_it_goes_on_past_a_mistake_and_past_a_crash(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(
         train_command,
         "train",
-        lambda values, *_, **__: 1 / 0 if values["seed"] == 1 else train(values),
+        lambda job: 1 / 0 if job.values["seed"] == 1 else train(job),
     )
     with pytest.raises(SystemExit):
         fusedet("train", "-m", *TINY, *FEW_SHAPES, "seed=-1,1,2", "run_dir=sweep")
@@ -70,10 +70,10 @@ def test_it_goes_on_past_a_mistake_and_past_a_crash(tmp_path, monkeypatch, capsy
 
 
 def test_ctrl_c_ends_the_sweep_with_what_it_has(tmp_path, monkeypatch):
-    def interrupted(values, _, train=train_command.train, **__):
-        if values["seed"] == 1:
+    def interrupted(job, train=train_command.train):
+        if job.values["seed"] == 1:
             raise KeyboardInterrupt
-        return train(values)
+        return train(job)
 
     monkeypatch.setattr(train_command, "train", interrupted)
     with pytest.raises(SystemExit, match="130"):
@@ -130,12 +130,15 @@ def stop_once(monkeypatch, trial):
 def test_a_stopped_sweep_continues(tmp_path, monkeypatch, capsys, refused):
     started = stop_once(monkeypatch, "1")
     sweep = ("train", "-m", *TINY, *FEW_SHAPES, "trainer.max_epochs=2", "seed=0,1", "run_dir=s 1")
+    sweep = (*sweep, "recipe=none")
     with pytest.raises(SystemExit, match="130"):
         fusedet(*sweep)
     assert "To continue the sweep: fusedet train resume='s 1'" in capsys.readouterr().out
     refused("holds a sweep with other settings", *sweep, "ops=reference")
     with locked(tmp_path / "s 1" / "1"):
         refused("is in use", "train", "resume=s 1")
+    for file in (*tmp_path.glob("s 1/*/trial.json"), tmp_path / "s 1" / "1" / "command.txt"):
+        file.write_text(file.read_text().replace("recipe", "schedule"))  # as 0.5 could have it
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     fusedet("train", "resume=../s 1")

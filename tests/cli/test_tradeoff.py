@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from fusedet.bench import tradeoff
-from fusedet.runs.results_table import read_rows, write_rows
+from fusedet.runs.history import read_rows, write_rows
 from tests.cli.conftest import metrics_of, train
 
 

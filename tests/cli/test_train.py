@@ -6,9 +6,9 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fusedet.models.weights.checkpoint import read_checkpoint
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.ops import switch
-from fusedet.training.callbacks.checkpoints import Checkpoints
+from fusedet.training.callbacks.saving import Checkpoints
 from tests.cli.conftest import LEARNING, fusedet, metrics_of, train
 from tests.configs import FEW_SHAPES, TINY
 from tests.programs import REPOSITORY, run
@@ -50,7 +50,7 @@ def test_a_gpu_learns(tmp_path):
 def test_checkpoints_are_plain_and_the_best_is_the_one_reported(trained):
     for name in ("best", "last"):
         content = torch.load(trained / "checkpoints" / f"{name}.ckpt", weights_only=True)
-        assert content["fusedet"]["format_version"] == 2
+        assert content["fusedet"]["format_version"] == 3
     assert read_checkpoint(trained).metrics == metrics_of(trained)
     scores = [event.value for event in curves(trained).Scalars("val/map")]
     assert metrics_of(trained)["map"] == pytest.approx(max(scores))

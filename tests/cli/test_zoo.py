@@ -4,8 +4,9 @@ import re
 import pytest
 import torch
 
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.models import Detector
-from fusedet.models.weights.checkpoint import read_checkpoint, restore_model
+from fusedet.models.build import restore_model
 from tests.cli.conftest import LEARNING, fusedet, metrics_of, train
 from tests.cli.test_train import curves, last_weights
 from tests.configs import FEW_SHAPES, options, slow_unless_basic

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from fusedet.data import Record
-from fusedet.data.loading.aiming import aim_at_object
 from fusedet.data.loading.augmentation import Augmentation
 from fusedet.data.loading.batches import Samples
-from fusedet.data.loading.cut_objects import share_cut
 from fusedet.data.loading.framing import WHOLE_IMAGE, Frame, Framing
+from fusedet.data.loading.mosaic import aim_at_object
+from fusedet.data.survey import share_cut
 from fusedet.detection import GroundTruth
 
 QUARTER = np.array([0.6, 0.0, 1.0, 0.3])

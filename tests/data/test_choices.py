@@ -1,10 +1,10 @@
 import pytest
 
 from fusedet.data import read_folder
-from fusedet.data.reading.class_folders import read_class_folders
+from fusedet.data.reading.fixed_layouts import read_class_folders
 from fusedet.data.reading.folder import SplitFiles
-from fusedet.data.reading.overlap import shared_images
 from fusedet.data.reading.selection import Selection
+from fusedet.data.splitting import shared_images
 from fusedet.errors import UserError
 from tests.data.files import CAT, DOG, coco_json, image, understood, voc_xml, write, yolo_text
 from tests.data.test_layouts import CONTENT, ITEMS, roboflow_coco

@@ -9,9 +9,9 @@ from PIL import Image
 
 from fusedet.data import read_folder
 from fusedet.data.config import DataConfig
-from fusedet.data.loading.decoder_check import decoder_problem, first_jpegs
 from fusedet.data.loading.framing import Framing
-from fusedet.training import datasets
+from fusedet.data.loading.transfer import decoder_problem, first_jpegs
+from fusedet.training.loaders import Loaders
 from tests.cli.conftest import train
 from tests.data.files import CAT, voc_xml, write
 from tests.data.test_loading import FRAMING, PLAIN
@@ -45,11 +45,11 @@ def raising(error):
 def test_a_gpu_decodes_only_what_the_cache_cannot_hold(
     records, monkeypatch, decode, cache_gb, on_device
 ):
-    monkeypatch.setattr(datasets, "decoder_problem", lambda *_: None)
+    monkeypatch.setattr("fusedet.training.loaders.decoder_problem", lambda *_: None)
     config = DataConfig(
         kind="shapes", image_size=64, batch_size=2, decode=decode, cache_gb=cache_gb
     )
-    loaders = datasets.Loaders(config, records, [])
+    loaders = Loaders(config, records, [])
     gpu = SimpleNamespace(root_device=torch.device("cuda", 0))
     loaders.trainer = SimpleNamespace(strategy=gpu, num_devices=1)
     loaders.setup("fit")

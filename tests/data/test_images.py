@@ -18,7 +18,7 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_pixel(tmp_path, options):
     noise.save(path, exif=upside_down, **options)
     whole, pixels = path.read_bytes(), decode_image(path)
     write(path, whole[:-2])
-    assert inspect_image(path) == (50, 100, 3)
+    assert inspect_image(path)[:3] == (50, 100, 3)
     assert np.array_equal(decode_image(path), pixels)
     for kept in (len(whole) - 30, len(whole) // 2):
         with pytest.raises(UserError, match="cannot be decoded"):

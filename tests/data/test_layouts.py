@@ -3,10 +3,11 @@ import json
 import pytest
 
 from fusedet.data import read_folder
-from fusedet.data.reading import official
-from fusedet.data.reading.class_folders import read_class_folders
-from fusedet.data.reading.files import split_named
-from fusedet.data.reading.hold_out import hold_out_validation
+from fusedet.data.reading import fixed_layouts
+from fusedet.data.reading.file_index import split_named
+from fusedet.data.reading.fixed_layouts import read_class_folders
+from fusedet.data.split_record import SplitRecord
+from fusedet.data.splitting import hold_out_validation
 from fusedet.errors import UserError
 from tests.data.files import CAT, DOG, coco_json, image, understood, voc_xml, write, yolo_text
 
@@ -283,7 +284,7 @@ def test_a_missing_validation_split_comes_out_of_train_and_not_test(tmp_path):
     first, second = read_folder(tmp_path), read_folder(tmp_path)
     second.splits["train"].reverse()
     for data in (first, second):
-        hold_out_validation(data, 0.2)
+        hold_out_validation(data, 0.2, SplitRecord())
     stems = understood(first)
     assert stems == understood(second)
     assert (len(stems["train"].keys() - stems["val"].keys()), len(stems["val"])) == (9, 1)
@@ -297,7 +298,7 @@ def test_copies_of_a_photo_are_held_out_together(tmp_path, photos, copies, held_
         file = image(tmp_path / f"{index % photos}_jpg.rf.{index:032x}.jpg")
         write(file.with_suffix(".xml"), voc_xml([CAT]))
     data = read_folder(tmp_path)
-    hold_out_validation(data, 0.2)
+    hold_out_validation(data, 0.2, SplitRecord())
     train, val = ([r.path.name[0] for r in data.splits[split]] for split in ("train", "val"))
     assert (len(val), len(set(val)), len(set(val) & set(train))) == held_out
 
@@ -308,7 +309,7 @@ def test_official_coco(tmp_path):
     document = json.loads(labels.read_text())
     document["annotations"][0] |= {"iscrowd": 1, "area": 7.5}
     write(labels, json.dumps(document))
-    data = official.read_coco(tmp_path, ["train", "val"])
+    data = fixed_layouts.read_coco(tmp_path, ["train", "val"])
     assert understood(data) == CONTENT
     (record,) = data.splits["val"]
     assert (record.image_id, record.truth.crowd.tolist(), record.truth.areas.tolist()) == (
@@ -318,7 +319,7 @@ def test_official_coco(tmp_path):
     )
     labels.unlink()
     with pytest.raises(UserError, match=r"instances_val2017\.json is missing. Unpack"):
-        official.read_coco(tmp_path, ["val"])
+        fixed_layouts.read_coco(tmp_path, ["val"])
 
 
 def test_official_voc(tmp_path):
@@ -333,7 +334,7 @@ def test_official_voc(tmp_path):
             folder / "Annotations" / f"{stem}.xml", voc_xml([CAT], extra="<difficult>1</difficult>")
         )
         write(folder / "ImageSets" / "Main" / f"{listing}.txt", stem)
-    data = official.read_voc(tmp_path, ["train", "val"])
+    data = fixed_layouts.read_voc(tmp_path, ["train", "val"])
     from_zero = [("cat", (9, 4, 30, 25))]
     assert understood(data) == {"train": {"a": from_zero, "b": from_zero}, "val": {"c": from_zero}}
     assert data.splits["val"][0].truth.difficult.tolist() == [True]

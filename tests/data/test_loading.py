@@ -1,4 +1,5 @@
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -6,13 +7,15 @@ import torch
 import torchvision
 from torch.utils.data import DataLoader
 
+from fusedet.data.config import DataConfig
+from fusedet.data.loading import batches
 from fusedet.data.loading.augmentation import Augmentation
-from fusedet.data.loading.batches import Samples, collate
+from fusedet.data.loading.batches import EpochSampler, Samples, collate
 from fusedet.data.loading.framing import Framing
-from fusedet.data.loading.image_cache import ImageCache
-from fusedet.data.loading.packed_records import PackedRecords
+from fusedet.data.loading.loader import make_loader
 from fusedet.data.loading.render import render, to_pictures
 from fusedet.data.loading.transfer import to_device
+from fusedet.data.loading.worker_memory import ImageCache, PackedRecords
 from fusedet.errors import UserError
 from tests.cli.conftest import train
 
@@ -112,3 +115,20 @@ def test_the_cache_changes_no_result_and_keeps_its_budget(tmp_path, records, cap
         "training images are not cached. That takes data.cache_gb=0.1." in capsys.readouterr().out
     )
     assert train(runs / "late", *data, "data.decode=device", "data.workers=1")["epoch"] >= 1
+
+
+@pytest.mark.parametrize("decode", ["workers", "device"])
+def test_the_training_thread_decodes_nothing(records, monkeypatch, decode):
+    threads = []
+
+    def noting(function):
+        return lambda *args: threads.append(threading.current_thread()) or function(*args)
+
+    monkeypatch.setattr(batches, "decode_image", noting(batches.decode_image))
+    monkeypatch.setattr(torchvision.io, "decode_jpeg", noting(torchvision.io.decode_jpeg))
+    samples = Samples(records, FRAMING, leave_jpegs=decode == "device")
+    config = DataConfig(kind="shapes", image_size=64, batch_size=2, workers=0)
+    loader = make_loader(samples, EpochSampler(samples, 1, 0), config, torch.device("cpu"))
+    assert [batch.undecoded for batch in loader] == [None] * len(loader)
+    assert threads
+    assert threading.current_thread() not in threads

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from fusedet.data import read_folder
-from fusedet.data.coco_export import to_coco
+from fusedet.data.coco_json import to_coco
 from fusedet.data.reading.folder import SplitFiles
 from fusedet.data.reading.selection import Selection
 from fusedet.errors import UserError

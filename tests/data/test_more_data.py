@@ -1,16 +1,15 @@
 """Joining folders, and holding out a split that stays put as they grow."""
 
-import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fusedet.data import DetectionData, Record, read_folder
+from fusedet.data import DetectionData, Record, read_folder, splitting
 from fusedet.data.config import DataConfig
-from fusedet.data.reading import hold_out
-from fusedet.data.reading.dataset import load_data
+from fusedet.data.dataset import load_data
+from fusedet.data.split_record import ImageKey, SplitRecord
 from fusedet.errors import UserError
 from tests.data.files import CAT, DOG, FORMATS, image, understood, write, write_labels
 
@@ -107,13 +106,16 @@ def test_folders_that_cannot_be_joined(tmp_path):
 @pytest.fixture
 def held_out(monkeypatch):
     """The names that are held out of images with these labels, which need no files."""
-    monkeypatch.setattr(hold_out, "fingerprint", lambda record: str(record.path))
+    monkeypatch.setattr(ImageKey, "of", lambda record: ImageKey("", str(record.path)))
 
-    def choose(labels, history=None):
+    def choose(labels, history=()):
         truths = {name: SimpleNamespace(labels=np.array(own)) for name, own in labels.items()}
         records = [Record(Path(name), 1, 1, truth) for name, truth in truths.items()]
         data = DetectionData("", list("abcdef"), {"train": records})
-        hold_out.hold_out_validation(data, 0.2, history)
+        images = {
+            s: [ImageKey("", n) for n in history if history[n] == s] for s in ("train", "val")
+        }
+        splitting.hold_out_validation(data, 0.2, SplitRecord(images))
         return {str(record.path) for record in data.splits["val"]}
 
     return choose
@@ -150,22 +152,3 @@ def test_a_new_label_moves_no_image_that_the_weights_were_trained_on(held_out):
     labels |= {name: [0, 1] for name in sorted(labels.keys() - val)[:3]}
     assert len(held_out(labels) - val) == 1
     assert held_out(labels, history) == val
-
-
-def test_a_released_run_keeps_its_split_when_it_is_resumed_or_fine_tuned(tmp_path):
-    root = folder(tmp_path / "old", "voc", numbered("", 20))
-    released = {"6", "0", "8", "18"}  # as fusedet 0.2 chose them
-    run = SimpleNamespace(
-        data_digest=read_folder(root).digest()[:16],
-        config={"data": {"root": str(root), "val_fraction": 0.2}},
-        split_history={},
-        path=write(tmp_path / "best.ckpt", ""),
-    )
-    assert stems(loaded(root), "val") != released
-    for use in ("resumed", "trained_on", "pretrained"):
-        assert stems(loaded(root, model={use: run}), "val") == released
-    folder(root, "voc", numbered("new", 8))
-    for file in root.glob("new*"):
-        os.utime(file, (0, run.path.stat().st_mtime + 60))
-    val = stems(loaded(root, model={"pretrained": run}), "val")
-    assert {stem for stem in val if stem.isdigit()} == released

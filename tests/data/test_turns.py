@@ -8,11 +8,10 @@ import torch
 from PIL import Image, ImageDraw
 
 from fusedet.data import read_folder
-from fusedet.data.loading.augmentation import Augmentation
+from fusedet.data.loading.augmentation import Augmentation, rotate_boxes, rotate_images
 from fusedet.data.loading.batches import Samples, collate
 from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import render, to_pictures
-from fusedet.data.loading.rotation import rotate_boxes, rotate_images
 from fusedet.data.loading.transfer import to_device
 from tests.data.files import voc_xml, write
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from fusedet.checkpoints.migrations import FORMAT_VERSION
+from fusedet.data.split_record import SplitRecord
 from fusedet.models.build import build_model
 from tests.configs import compose
 from tests.programs import REPOSITORY
@@ -39,4 +41,15 @@ def untrained(path, *overrides, size=(64, 64)):
     content["fusedet"]["config"]["data"]["image_size"] = list(size)
     state = {f"model.{key}": value for key, value in model.state_dict().items()}
     torch.save({"fusedet": content["fusedet"], "state_dict": state}, path)
+    return path
+
+
+def saved(path, config, weights=(), classes=()):
+    """A checkpoint of the current format that has only these."""
+    section = {"format_version": FORMAT_VERSION, "config": config, "classes": list(classes)}
+    section |= {"data_digest": "", "split": SplitRecord().packed()}
+    section |= {"metrics": {}, "finished_epochs": 1}
+    state = {f"model.{key}": tensor for key, tensor in dict(weights).items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save({"state_dict": state, "fusedet": section}, path)
     return path

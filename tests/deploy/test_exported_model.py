@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import fusedet
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data.config import DataConfig
-from fusedet.data.reading.class_folders import read_class_folders
-from fusedet.data.reading.hold_out import fingerprint
+from fusedet.data.reading.fixed_layouts import read_class_folders
+from fusedet.data.split_record import ImageKey
 from fusedet.detection import Postprocess
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import read_checkpoint
 from tests.cli.conftest import fusedet as shell
 from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, untrained
 
@@ -77,9 +77,10 @@ def test_a_classifier_holds_out_the_images_that_its_checkpoint_does(tmp_path):
     content["fusedet"]["config"]["data"]["val_fraction"] = 0.5
     records = read_class_folders(data).splits["train"]
     low = [r for r in records if hashlib.sha256(r.path.name.encode()).digest()[0] < 128]
-    history = {"train": " ".join(map(fingerprint, low[:3])), "val": fingerprint(low[3])}
+    files = [ImageKey.of(record).file for record in low]
+    history = {"train": " ".join(files[:3]), "val": files[3]}  # as format 2 has them
     content["fusedet"]["split_history"] = history
-    content["fusedet"]["data_digest"] = read_class_folders(data).digest()
+    content["fusedet"]["data_digest"] = read_class_folders(data).digest(20)
     content["fusedet"]["config"]["data"] |= {"kind": "folder", "root": str(data)}
     torch.save(content, tmp_path / "a.ckpt")
     file = fusedet.export(tmp_path / "a.ckpt", "pt2", tmp_path / "out")

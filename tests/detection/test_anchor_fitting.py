@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusedet.detection import AnchorSpec
-from fusedet.detection.anchor_fitting import fit_shapes, shape_iou
+from fusedet.detection.anchors import fit_shapes, shape_iou
 
 SHAPES = AnchorSpec().shapes(3, (300, 300))
 

@@ -6,11 +6,11 @@ import pytest
 import torch
 from faster_coco_eval import COCOeval_faster
 
-from fusedet.detection import Postprocess, coco_metric
-from fusedet.detection.caps import CAP_KEYS, raise_caps
-from fusedet.detection.coco_metric import coco_metrics
-from fusedet.detection.dense_images import in_pieces
-from fusedet.detection.matching import match_detections
+from fusedet.detection import Postprocess
+from fusedet.metrics import average_precision
+from fusedet.metrics.average_precision import coco_metrics, in_pieces
+from fusedet.metrics.caps import CAP_KEYS, raise_caps
+from fusedet.metrics.matching import match_detections
 from tests.detection.test_mistakes import at, image
 
 
@@ -59,8 +59,8 @@ def test_pieces_give_the_figures_of_whole_images(seed):
     ]
     truths, detections = zip(*images, strict=True)
     whole = COCOeval_faster(
-        coco_metric._as_coco([*map(coco_metric._truth_entries, truths)], 2),
-        coco_metric._as_coco([*map(coco_metric._detection_entries, detections)], 2),
+        average_precision._as_coco([*map(average_precision._truth_entries, truths)], 2),
+        average_precision._as_coco([*map(average_precision._detection_entries, detections)], 2),
         "bbox",
     )
     whole.params.maxDets = [1, 10, 100, 300]

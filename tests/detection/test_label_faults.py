@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fusedet.detection import Detections, GroundTruth
-from fusedet.detection.label_faults import find_faults
+from fusedet.metrics.label_faults import find_faults
 
 A, B, C = [0, 0, 50, 50], [100, 0, 150, 50], [200, 0, 250, 50]
 

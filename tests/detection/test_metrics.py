@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from fusedet.detection import Detections, GroundTruth
-from fusedet.detection.coco_metric import coco_metrics
-from fusedet.detection.voc_metric import voc07_average_precision
+from fusedet.metrics.average_precision import coco_metrics, voc07_average_precision
 
 A, B, C = [0, 0, 50, 50], [100, 100, 200, 200], [300, 300, 340, 340]
 INSIDE_B = [110, 110, 130, 130]

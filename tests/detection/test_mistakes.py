@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from fusedet.detection import Detections, GroundTruth
-from fusedet.detection.breakdown import error_breakdown
-from fusedet.detection.coco_metric import coco_metrics
-from fusedet.detection.confusion import confusion_matrix
-from fusedet.detection.curves import best_f1, curve
-from fusedet.detection.matching import match_detections
+from fusedet.metrics.average_precision import coco_metrics
+from fusedet.metrics.matching import match_detections
+from fusedet.metrics.mistakes import confusion_matrix, error_breakdown
+from fusedet.metrics.precision_recall import best_f1, curve
 
 CAT, DOG = 0, 1
 

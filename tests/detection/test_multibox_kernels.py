@@ -7,8 +7,8 @@ from fusedet import ops
 from fusedet.detection import AnchorSpec, MultiBoxLoss, Targets
 from fusedet.detection.anchor_losses import fused_losses
 from fusedet.detection.anchors import tile_anchors
-from fusedet.detection.head_maps import HeadMaps
 from fusedet.detection.multibox import hardest_negatives, match
+from fusedet.detection.structures import HeadMaps
 from tests.ops import support
 from tests.ops.support import arranged, assert_parity, kernels_called, randn
 

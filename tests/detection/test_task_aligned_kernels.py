@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from fusedet import ops
-from fusedet.bench.measure.memory import peak_bytes
+from fusedet.bench.measuring import peak_bytes
 from fusedet.detection import Predictions, Targets, TaskAlignedLoss, boxes
 from fusedet.detection.anchors import tile_anchors
 from fusedet.detection.quality_losses import Assignment, summed_losses

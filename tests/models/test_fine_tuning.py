@@ -4,12 +4,13 @@ import functools
 
 import pytest
 import torch
-import yaml
+from omegaconf import OmegaConf
 
 from fusedet import ops
 from fusedet.models import load_pretrained
 from fusedet.models.build import build_model
 from tests.configs import TINY, compose, options
+from tests.deploy.checkpoints import saved
 from tests.programs import REPOSITORY
 
 OLD = ["cat", "dog", "eel"]
@@ -29,16 +30,14 @@ def tiny():
 
 def config_with(**parts):
     files = {p: REPOSITORY / "configs" / "model" / p / f"{name}.yaml" for p, name in parts.items()}
-    return tiny() | {part: yaml.safe_load(file.read_text()) for part, file in files.items()}
+    return tiny() | {p: OmegaConf.to_object(OmegaConf.load(file)) for p, file in files.items()}
 
 
 def old_and_new(folder, config, classes, new_config=None):
     old = build_model(config, OLD, (64, 64)).eval()
     for parameter in old.head.predictors.parameters():
         parameter.normal_(std=0.5)
-    weights = {f"model.{key}": tensor for key, tensor in old.state_dict().items()}
-    section = {"classes": OLD, "config": {"model": config}}
-    torch.save({"state_dict": weights, "fusedet": section}, folder / "a.ckpt")
+    saved(folder / "a.ckpt", {"model": config}, old.state_dict(), OLD)
     new = build_model(new_config or config, classes, (64, 64)).eval()
     load_pretrained(new, str(folder / "a.ckpt"), classes)
     return old, new

@@ -5,13 +5,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from fusedet.models import Backbone
+from fusedet.models import ResNet
 from fusedet.models.build import takes_size
 from tests.models.test_zoo import SIZE, loss_of, model_of
 
 
 def test_kinds_of_stage_mix_and_report_their_maps():
-    backbone = Backbone(
+    backbone = ResNet(
         stem_width=8,
         stages=[
             {"block": "depthwise", "width": 8, "depth": 2, "kernel_size": 5, "multiplier": 3},

@@ -8,7 +8,9 @@ import torchvision
 
 from fusedet.errors import UserError
 from fusedet.models import build_detector, load_pretrained
+from fusedet.models.pretrained import started_at_random
 from tests.configs import compose
+from tests.deploy.checkpoints import saved
 
 
 def model_of(name="ssd_resnet", *overrides):
@@ -97,23 +99,19 @@ def test_stages_that_do_not_match_stay_random_and_are_listed(tmp_path, caplog):
 
 @pytest.mark.parametrize("classes", [["cat", "dog"], ["dog", "cat"], []])
 def test_a_detectors_predictors_are_taken_if_the_classes_are_named(tmp_path, classes):
-    weights = {f"model.{k}": v for k, v in model_of("ssd_resnet_spp").state_dict().items()}
-    torch.save(
-        {"state_dict": weights, "fusedet": {"classes": ["cat", "dog"], "config": {"model": {}}}},
-        tmp_path / "a.ckpt",
-    )
+    weights = model_of("ssd_resnet_spp").state_dict()
+    saved(tmp_path / "a.ckpt", {"model": {}}, weights, ["cat", "dog"])
     changed = changed_parts(model_of("ssd_resnet_spp"), tmp_path / "a.ckpt", classes)
     assert changed >= {"backbone.layer3", "neck.layers", "head.summary"}
     assert ("head.predictors" in changed) == bool(classes)
 
 
 def test_a_larger_image_size_keeps_the_levels_that_the_checkpoint_has(tmp_path, caplog):
-    weights = {f"model.{k}": v for k, v in model_of().state_dict().items()}
-    section = {"classes": [], "config": {"model": {"anchors": {"fitted": [[[9, 9]]]}}}}
-    torch.save({"state_dict": weights, "fusedet": section}, tmp_path / "a.ckpt")
+    weights = model_of().state_dict()
+    saved(tmp_path / "a.ckpt", {"model": {"anchors": {"fitted": [[[9, 9]]]}}}, weights)
     larger = build_detector(compose()["model"], 2, (160, 160))
     load_pretrained(larger, str(tmp_path / "a.ckpt"))
-    assert torch.equal(larger.head.predictors[3].weight, weights["model.head.predictors.3.weight"])
+    assert torch.equal(larger.head.predictors[3].weight, weights["head.predictors.3.weight"])
     assert "nothing that fits neck.layers.3, head.predictors.4, which" in caplog.text
     assert "learned fitted anchors" in caplog.text
 
@@ -124,3 +122,20 @@ def test_freezing_a_stage_without_weights_is_warned_of(tmp_path, caplog, stages)
     model = model_of("ssd_resnet_dw", f"model.backbone.frozen_stages={stages}")
     load_pretrained(model, str(tmp_path / "a.pt"))
     assert ("stay random" in caplog.text) == (stages == 2)
+
+
+@pytest.mark.parametrize("parts", [("backbone",), ("backbone", "neck"), ("head",)])
+def test_a_file_loads_into_any_part_and_a_run_passes_that_on(tmp_path, parts):
+    def pretrained(model):
+        names = (name for name, _ in model.named_parameters())
+        return {name.partition(".")[0] for name in names if not started_at_random(model, name)}
+
+    weights = {k: t + 1 for k, t in model_of().state_dict().items() if k.startswith(parts)}
+    torch.save(weights, tmp_path / "parts.pt")
+    record = load_pretrained(model := model_of(), str(tmp_path / "parts.pt"))
+    assert (record.parts, pretrained(model)) == (parts, {*parts})
+    assert all(torch.equal(p, weights[n]) for n, p in model.named_parameters() if n in weights)
+    config = {"model": {"weights": record.model_dump()}}
+    run = saved(tmp_path / "a.ckpt", config, model.state_dict(), ["cat", "dog"])
+    load_pretrained(tuned := model_of(), str(run), ["cat", "dog"])
+    assert pretrained(tuned) == {"backbone", *parts}

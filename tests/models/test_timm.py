@@ -5,9 +5,9 @@ import torch
 
 import fusedet
 from fusedet import passes
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.errors import UserError
 from fusedet.models import WeightsRecord, build_detector, load_pretrained
-from fusedet.models.weights.checkpoint import read_checkpoint
 from tests.configs import FEW_SHAPES, as_overrides, compose
 
 SIZE = (64, 64)
@@ -66,7 +66,7 @@ def test_it_computes_timms_maps_from_timms_weights_in_their_normalisation(tmp_pa
         return (rgb - torch.tensor(mean)[:, None, None]) / torch.tensor(std)[:, None, None]
 
     stated = source.pretrained_cfg["mean"], source.pretrained_cfg["std"]
-    assert record == WeightsRecord(source=file, mean=stated[0], std=stated[1])
+    assert record == WeightsRecord(source=file, parts=["backbone"], mean=stated[0], std=stated[1])
     images = normalised((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     maps = model.backbone.double().eval().renormalized_forward(images)
     expected = source.double().forward_intermediates(normalised(*stated), intermediates_only=True)

@@ -14,11 +14,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from fusedet import ops
 from fusedet.detection import Targets
 from fusedet.ops import switch
+from fusedet.training.capture import with_total
+from fusedet.training.task import TASKS
 from tests.models.test_zoo import ENTRIES, SIZE, model_of
 from tests.ops.support import kernels_called
 from tests.ops.test_raw_operators import ONE_DEVICE_ONLY
 from tests.programs import run
-from tests.training.test_capture import objective_of
 
 
 def on_fake_gpu(model):
@@ -68,7 +69,8 @@ def trace(entry, path, dtype):
         # Not torch.autocast, which turns itself off where it finds no GPU.
         torch.set_autocast_dtype("cuda", getattr(torch, dtype))
         torch.set_autocast_enabled("cuda", True)
-        losses = objective_of(model, None)(images, Targets(images.new_empty(2, 5, 4), labels))
+        targets = Targets(images.new_empty(2, 5, 4), labels)
+        losses = with_total(TASKS[model.task].compute_losses(model, images, targets))
         with torch.no_grad():
             outputs = model.eval()(images)
         torch.set_autocast_enabled("cuda", False)

@@ -112,7 +112,7 @@ def test_outputs_in_float32_on_every_build_of_the_kernels(target, entry):
 
 
 @pytest.mark.parametrize("factor", [4, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("entry", slow_unless_basic(ENTRIES))
+@pytest.mark.parametrize("entry", ENTRIES)
 def test_every_entry_overfits_a_tiny_batch(entry, factor):
     model, images = model_of(f"model={entry}", factor=factor), torch.randn(4, 3, *SIZE)
     overfit(model, images, rate=2e-3, steps=70)

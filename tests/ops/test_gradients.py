@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 import fusedet
 from fusedet import ops
 from fusedet.detection import MultiBoxLoss, TaskAlignedLoss
-from fusedet.detection.head_maps import HeadMaps
+from fusedet.detection.structures import HeadMaps
 from fusedet.training.capture import CapturedStep
 from tests.detection.test_multibox_kernels import ANCHORS, PER_CELL, SIDES, random_targets
 from tests.ops.support import randn

@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from fusedet.models.weights.upgrades import FORMAT_VERSION, upgrade
+from fusedet.checkpoints.migrations import FORMAT_VERSION, migrate
+from fusedet.checkpoints.reader import read_checkpoint
+from fusedet.config.schema import RunConfig
 from fusedet.settings import checked
-from fusedet.training.config import TrainConfig
 from tests.released.zoo import behaviour
 
 ENTRIES = {
@@ -24,13 +25,14 @@ def test_a_released_entrys_checkpoint_finds_what_it_found(row, tmp_path):
     assert found.pop("weights") == expected.pop("weights")
     # Winograd's error is held under this, and boxes are in pixels.
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-    assert checked(TrainConfig, row["config"]).model == row["config"]["model"]
+    config = read_checkpoint(tmp_path / "entry.ckpt").config
+    assert checked(RunConfig, config).model == config["model"]
 
 
 @pytest.mark.parametrize("row", FIRST_FORMAT.values(), ids=FIRST_FORMAT)
 def test_its_upgraded_config_names_todays_classes_and_keeps_its_anchors(row):
-    section = copy.deepcopy(row)
-    upgrade(section)
+    section = copy.deepcopy(row) | {"data_digest": ""}
+    migrate(section)
     model = section["config"]["model"]
     assert section["format_version"] == FORMAT_VERSION
     assert model["backbone"]["_target_"] == "fusedet.models.ResNet"

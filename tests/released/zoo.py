@@ -4,6 +4,7 @@
 makes of it. Save that as COMMIT.zoo.json when a release changes an entry, and never edit it.
 """
 
+import copy
 import hashlib
 import json
 import tempfile
@@ -16,8 +17,8 @@ import torch
 from omegaconf import OmegaConf
 
 import fusedet
+from fusedet.checkpoints.migrations import FORMAT_VERSION, migrated_config
 from fusedet.models.build import build_model
-from fusedet.models.weights.checkpoint import FORMAT_VERSION
 from tests.configs import options
 
 CLASSES = ["a", "b", "c"]
@@ -40,9 +41,12 @@ def weight(name, like):
 def behaviour(version, config, folder):
     """A digest of the weights' names and shapes, and the best results on one image."""
     side = config["data"]["image_size"]
-    state = build_model(config["model"], CLASSES, (side, side)).state_dict()
+    state = build_model(
+        migrated_config(copy.deepcopy(config))["model"], CLASSES, (side, side)
+    ).state_dict()
     section = {"format_version": version, "config": config, "classes": CLASSES}
     section |= {"data_digest": "", "metrics": {}, "finished_epochs": 1}
+    section["split"] = {"images": {}, "labels": {}}
     weights = {f"model.{name}": weight(name, like) for name, like in state.items()}
     torch.save({"fusedet": section, "state_dict": weights}, folder / "entry.ckpt")
     image = (values_for("image", (96, 128, 3)) + 1) / 2

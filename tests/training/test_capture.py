@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 import torch
 
+from fusedet.config.schema import OptimConfig
 from fusedet.models import Classifier
 from fusedet.training import optim
-from fusedet.training.assembly import TASKS
 from fusedet.training.capture import CapturedStep, Recorder, step_graph
-from fusedet.training.config import OptimConfig
+from fusedet.training.task import TASKS
 from fusedet.training.update import WeightAverage, WeightUpdate, frozen_copy
 from tests.configs import compose, slow_unless_basic
 from tests.models.test_zoo import ENTRIES, SIZE, model_of

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from fusedet import ops
-from fusedet.errors import UserError
-from fusedet.runs.faults import faults_explained
+from fusedet.errors import UserError, faults_explained
 from fusedet.training.capture import CapturedStep
 from fusedet.training.capture.replay_check import first_difference
 from fusedet.training.update import WeightAverage, WeightUpdate, frozen_copy

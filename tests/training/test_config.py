@@ -1,9 +1,9 @@
 import pytest
 
-from fusedet.commands.compose import compose_job
+from fusedet.config.job import compose_job
+from fusedet.config.schema import RunConfig
 from fusedet.errors import UserError
 from fusedet.settings import checked
-from fusedet.training.config import TrainConfig
 from tests.configs import compose, options
 
 CHOICES = [
@@ -18,7 +18,7 @@ def test_every_config_composes_and_checks(choice):
     values = compose(choice)
     generated = values["data"]["kind"] == "shapes"
     values["data"]["root"] = None if generated else "somewhere"
-    config = checked(TrainConfig, values)
+    config = checked(RunConfig, values)
     assert config.model["pretrained"] != generated
     assert config.data.image_size == ((128, 128) if generated else (300, 300))
 
@@ -26,19 +26,19 @@ def test_every_config_composes_and_checks(choice):
 def test_the_tuned_recipe_serves_a_folder_unless_it_is_turned_off():
     def sizes(*overrides):
         values = compose("model=ssd_resnet_plus", "data=folder", "data.root=.", *overrides)
-        data = checked(TrainConfig, values).data
+        data = checked(RunConfig, values).data
         return data.image_size, data.training_size
 
     assert sizes() == ((448, 448), (256, 256))
     assert sizes("data.image_size=640") == ((640, 640), (352, 352))
-    assert sizes("schedule=none") == ((300, 300), (300, 300))
+    assert sizes("recipe=none") == ((300, 300), (300, 300))
 
 
 def test_a_recipe_goes_with_whatever_inherits_its_model(tmp_path, caplog):
     files = {
         "model/mine.yaml": "defaults: [ssd_resnet_plus]",
         "data/own.yaml": "defaults: [folder]",
-        "schedule/voc_mine.yaml": "# @package _global_\ntrainer: {max_epochs: 7}",
+        "recipe/voc_mine.yaml": "# @package _global_\ntrainer: {max_epochs: 7}",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir()
@@ -56,9 +56,9 @@ def test_a_recipe_goes_with_whatever_inherits_its_model(tmp_path, caplog):
 
     assert recipe() == ("mine", 60, 448)
     assert recipe(data="shapes") == ("mine", 12, 128)
-    assert recipe(recipe="none") == recipe(schedule="none") == ("mine", 30, 300)
-    assert recipe(data="voc") == ("mine", 7, 300)
-    assert recipe(model="ssd_resnet", schedule="folder_ssd_resnet_plus")[1:] == (60, 448)
+    assert recipe(recipe="none") == ("mine", 30, 300)
+    assert recipe(data="voc", recipe="voc_mine") == ("mine", 7, 300)
+    assert recipe(model="ssd_resnet", recipe="folder_ssd_resnet_plus")[1:] == (60, 448)
     assert recipe(data="own", recipe="folder_ssd_resnet_plus") == ("mine", 60, 448)
     assert not caplog.text
     assert recipe(data="own") == ("mine", 30, 300)
@@ -67,17 +67,18 @@ def test_a_recipe_goes_with_whatever_inherits_its_model(tmp_path, caplog):
 
 @pytest.mark.parametrize(("entry", "factor"), [("ssd_resnet_max", 0.05), ("ssd_mobile", 0.3)])
 def test_an_entry_has_its_own_variant_of_the_recipe_which_follows_the_data(entry, factor):
-    values = compose_job("train", {"model": entry, "data": "folder"}).values
+    job = compose_job("train", {"model": entry, "data": "folder"})
+    values = job.values
     assert values["optim"]["backbone_lr_factor"] == factor
     assert values["data"]["augment"]["whole_objects"]
-    assert values["follow_data"]["max_epochs"] == values["trainer"]["max_epochs"]
+    assert values["follow_data"]
+    assert "trainer.max_epochs" in job.auto
 
 
-def test_the_released_ways_to_change_a_recipe(tmp_path):
+def test_the_ways_to_change_a_recipe(tmp_path):
     files = {
-        "experiment/plain.yaml": "defaults: [{override /schedule: null}]",
-        "schedule/mine.yaml": "defaults: [folder_ssd_resnet_plus, _self_]\n"
-        "trainer: {max_epochs: 7}",
+        "experiment/plain.yaml": "defaults: [{override /recipe: null}]",
+        "recipe/mine.yaml": "defaults: [folder_ssd_resnet_plus, _self_]\ntrainer: {max_epochs: 7}",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir()
@@ -89,7 +90,7 @@ def test_the_released_ways_to_change_a_recipe(tmp_path):
         return values["trainer"]["max_epochs"], values["data"]["image_size"]
 
     assert recipe(experiment="plain") == (30, 300)
-    assert recipe(schedule="mine") == recipe(recipe="mine") == (7, 448)
+    assert recipe(recipe="mine") == (7, 448)
     with pytest.raises(UserError, match="recipe=mien does not exist"):
         recipe(recipe="mien")
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import fusedet
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import read_checkpoint
-from fusedet.training.tasks.distillation import Teacher, load_teacher
+from fusedet.training.distillation import Teacher, load_teacher
 from tests.configs import FEW_SHAPES, TINY, as_overrides
 from tests.models.test_zoo import SIZE, TARGETS, model_of
 from tests.programs import REPOSITORY

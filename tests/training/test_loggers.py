@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import fusedet
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import read_checkpoint
 from fusedet.training.loggers import log_scalars, make_logger
 from tests.configs import FEW_SHAPES, TINY, as_overrides, compose
 

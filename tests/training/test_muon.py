@@ -1,21 +1,23 @@
 """`optim.muon` trains the neck's and the head's convolutions as torch.optim.Muon does matrices."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+from fusedet.config.schema import OptimConfig
 from fusedet.models.build import build_detector
-from fusedet.training import optim
-from fusedet.training.config import OptimConfig
+from fusedet.training import muon, optim
 from fusedet.training.muon import orthogonalized
 from tests.configs import compose
 
 
 def optimizer_of(model, *overrides):
     settings = OptimConfig(**compose("data=folder", "optim.muon=true", *overrides)["optim"])
-    return optim.make_optimizer(model, settings, fused=True)
+    with mock.patch.object(optim, "started_at_random", lambda _, key: "backbone" not in key):
+        return optim.make_optimizer(model, settings, fused=True)
 
 
 def small_model():
@@ -47,13 +49,13 @@ def test_the_neck_moves_as_under_torchs_muon_and_the_rest_as_under_adamw():
     start, plain = copy.deepcopy(model), copy.deepcopy(model)
     matrices = [conv.weight.detach().flatten(1).clone() for conv in model.neck]
     ours, adamw = optimizer_of(model), optimizer_of(plain, "optim.muon=false")
-    muon = torch.optim.Muon(matrices, 1e-3, 0.05, adjust_lr_fn="match_rms_adamw")
+    theirs = torch.optim.Muon(matrices, 1e-3, 0.05, adjust_lr_fn="match_rms_adamw")
     for seed in range(3):
         assert ours.step(lambda seed=seed: give_gradients(model, seed)) == seed
         adamw.step(lambda seed=seed: give_gradients(plain, seed))
         for matrix, conv in zip(matrices, model.neck, strict=True):
             matrix.grad = conv.weight.grad.flatten(1)
-        muon.step()
+        theirs.step()
     for matrix, conv, first, other in zip(
         matrices, model.neck, start.neck, plain.neck, strict=True
     ):
@@ -61,6 +63,15 @@ def test_the_neck_moves_as_under_torchs_muon_and_the_rest_as_under_adamw():
         assert (matrix - conv.weight.flatten(1)).norm() < 0.05 * moved  # torch's is in bfloat16
         assert torch.equal(conv.bias, other.bias)
     assert torch.equal(model.backbone.weight, plain.backbone.weight)
+
+
+@pytest.mark.parametrize(("fast", "dtype"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_its_products_are_in_bfloat16_where_the_device_has_it(monkeypatch, fast, dtype):
+    seen = set()
+    monkeypatch.setattr(muon, "has_bfloat16", lambda device: fast)
+    monkeypatch.setattr(muon, "orthogonalized", lambda x: seen.add(x.dtype) or x)
+    optimizer_of(model := small_model()).step(lambda: give_gradients(model, 0))
+    assert seen == {dtype}
 
 
 def test_it_goes_on_from_its_stored_state():

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from fusedet.config.schema import OptimConfig
+from fusedet.models import WeightsRecord, build_detector
 from fusedet.training import optim
-from fusedet.training.config import OptimConfig
-from tests.configs import compose
+from tests.configs import TINY, compose
 
 
 def config(*overrides):
@@ -32,14 +33,22 @@ def test_mlperfs_rate_falls_at_epochs_40_and_50():
     assert rates == pytest.approx([2.5e-3, 2.5e-4, 2.5e-4, 2.5e-5])
 
 
+def model_with(*pretrained):
+    model = build_detector(compose(*TINY)["model"], 2, (64, 64))
+    model.backbone.use_record(WeightsRecord(parts=pretrained))
+    return model
+
+
 def test_biases_do_not_decay_by_default():
-    groups = optim.make_optimizer(torch.nn.Linear(3, 2), config(), fused=False).param_groups
-    assert [(g["params"][0].dim(), g["weight_decay"]) for g in groups] == [(2, 0.05), (1, 0)]
+    groups = optim.make_optimizer(model_with(), config(), fused=False).param_groups
+    decays = [({p.dim() for p in group["params"]}, group["weight_decay"]) for group in groups]
+    assert decays == [({4}, 0.05), ({1}, 0)]
 
 
 @pytest.mark.parametrize("name", ["adamw", "sgd"])
-def test_the_backbone_moves_at_its_share_of_the_rate(name):
-    model = torch.nn.ModuleDict({part: torch.nn.Linear(1, 1) for part in ("backbone", "head")})
+@pytest.mark.parametrize("pretrained", [(), ("backbone",), ("backbone.layer1", "neck")])
+def test_pretrained_weights_move_at_their_share_of_the_rate(name, pretrained):
+    model = model_with(*pretrained)
     for parameter in model.parameters():
         parameter.data.zero_()
         parameter.grad = torch.ones_like(parameter)
@@ -47,4 +56,5 @@ def test_the_backbone_moves_at_its_share_of_the_rate(name):
     optimizer = optim.make_optimizer(model, settings, fused=False)
     optim.set_rate(optimizer, 2.0)
     optimizer.step()
-    assert [p.item() for p in model.parameters()] == pytest.approx([-0.5, -0.5, -2, -2])
+    for key, parameter in model.named_parameters():
+        assert parameter.mean().item() == pytest.approx(-0.5 if key.startswith(pretrained) else -2)

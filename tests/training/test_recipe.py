@@ -1,5 +1,6 @@
 """A recipe's settings follow the data."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -7,23 +8,32 @@ import pytest
 import yaml
 
 import fusedet
+from fusedet.config.job import compose_job
+from fusedet.config.recipe import follow_data, warn_of_clashes
+from fusedet.config.resolve import resolve
+from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData, Record
-from fusedet.data.loading.cut_objects import share_cut
-from fusedet.data.look_alikes import look_alikes
+from fusedet.data.survey import look_alikes, share_cut
 from fusedet.detection import GroundTruth
-from fusedet.errors import UserError
 from fusedet.models.build import build_model
-from fusedet.settings import checked, with_overrides
-from fusedet.training.config import TrainConfig
-from fusedet.training.recipe import follow_data, warn_of_clashes
-from tests.configs import compose
+from fusedet.settings import checked
 from tests.data.files import image, voc_xml, write
-from tests.deploy.checkpoints import TRAINED
+from tests.data.test_more_data import folder, numbered
 
 
 @pytest.fixture(scope="module")
 def recipe():
-    return compose("model=ssd_resnet_plus", "data=folder", "data.root=.")
+    return config_of()
+
+
+@functools.cache
+def job_of(**settings):
+    usual = {"model": "ssd_resnet_plus", "data": "folder", "data.root": "."}
+    return compose_job("train", usual | settings)
+
+
+def config_of(**settings):
+    return checked(RunConfig, job_of(**settings).values)
 
 
 def generated(box, images=448, size=(1000, 1000), classes=("a",)):
@@ -34,8 +44,8 @@ def generated(box, images=448, size=(1000, 1000), classes=("a",)):
     return DetectionData("", list(classes), {"train": [Record(Path(), *size, t) for t in truths]})
 
 
-def chosen(values, data, overridden=()):
-    return checked(TrainConfig, follow_data(values, data, overridden))
+def chosen(data, fine_tunes=False, **settings):
+    return follow_data(config_of(**settings), job_of(**settings).auto, data, fine_tunes)
 
 
 def cut(config, data):
@@ -46,22 +56,21 @@ def cut(config, data):
 def test_large_objects_are_shown_whole_and_a_setting_that_cuts_them_gets_a_warning(
     recipe, caplog, box
 ):
-    unaimed = with_overrides(recipe, {"data.augment.whole_objects": False})
-    data, fixed = generated(box), checked(TrainConfig, unaimed)
-    fitted = chosen(recipe, data)
+    data, fixed = generated(box), recipe.replaced({"data.augment.whole_objects": False})
+    fitted = chosen(data)
     assert cut(fitted, data) <= 0.35 < 0.8 < cut(fixed, data)
     assert fitted.data.augment.patch == 1
     warn_of_clashes(fitted.data, data)
     assert "Warning" not in caplog.text
     warn_of_clashes(fixed.data, data)
     assert "of the objects, so the model learns to box their parts" in caplog.text
-    warn_of_clashes(checked(TrainConfig, recipe).data, data)
+    warn_of_clashes(recipe.data, data)
     assert f"cuts or shrinks {cut(fixed, data):.0%} of the objects" in caplog.text
 
 
 def test_the_size_follows_the_objects_as_far_as_the_images_have_pixels(recipe):
     def size(*arguments, **settings):
-        return chosen(recipe, generated(*arguments, **settings)).data.image_size
+        return chosen(generated(*arguments, **settings)).data.image_size
 
     assert size((25, 25)) == (448, 448)
     assert size((5, 5)) == (896, 896)
@@ -71,21 +80,21 @@ def test_the_size_follows_the_objects_as_far_as_the_images_have_pixels(recipe):
 
 
 def test_small_objects_keep_the_recipes_patches(recipe):
-    assert chosen(recipe, generated((25, 25))).data == checked(TrainConfig, recipe).data
+    assert chosen(generated((25, 25))).data == recipe.data
 
 
 @pytest.mark.parametrize(
     ("box", "strides"), [((400, 6), [8, 16, 32]), ((6, 6), [4, 8, 16, 32])], ids=["thin", "tiny"]
 )
 def test_thin_boxes_are_widened_and_tiny_ones_get_a_finer_level(recipe, box, strides):
-    model = build_model(chosen(recipe, generated(box)).model, ["a"], (128, 128))
+    model = build_model(chosen(generated(box)).model, ["a"], (128, 128))
     assert [level.stride for level in model.neck.levels] == strides
     assert model.loss.anchor_assigner.min_side == 0.25
 
 
 @pytest.mark.parametrize("box", [(40, 40), (700, 700)])
 def test_thicker_boxes_leave_the_model_as_it_is(recipe, box):
-    assert chosen(recipe, generated(box)).model == recipe["model"]
+    assert chosen(generated(box)).model == recipe.model
 
 
 @pytest.mark.parametrize(
@@ -93,40 +102,49 @@ def test_thicker_boxes_leave_the_model_as_it_is(recipe, box):
     [
         {"model.neck.first_stride": 8},
         {"model.neck.max_levels": 3},
-        {"model.anchors.fitted": [[[8, 8]]] * 3},
-        {"model.pretrained": str(TRAINED)},
+        {"model.anchors.fitted": (((8, 8),),) * 3},
+        {"fine_tunes": True},
     ],
     ids=lambda setting: next(iter(setting)),
 )
 def test_levels_that_were_chosen_or_trained_stay(recipe, setting):
-    model = chosen(with_overrides(recipe, setting), generated((6, 6)), setting).model
-    assert (model["neck"], model["loss"]["min_side"]) == (recipe["model"]["neck"], 0.25)
+    model = chosen(generated((6, 6)), **setting).model
+    assert (model["neck"], model["loss"]["min_side"]) == (recipe.model["neck"], 0.25)
 
 
 @pytest.mark.parametrize("part", ["model/loss=multibox", "model/assigner=max_iou"])
 def test_another_assigner_is_not_said_to_widen_them(caplog, part):
-    values = compose("model=ssd_resnet_plus", part, "data=folder", "data.root=.")
+    settings = dict([part.split("=")])
     with caplog.at_level("INFO", "fusedet"):
-        assert chosen(values, generated((6, 6))).model["loss"] == values["model"]["loss"]
+        assert (
+            chosen(generated((6, 6)), **settings).model["loss"]
+            == config_of(**settings).model["loss"]
+        )
     assert "model.neck.first_stride=4" in caplog.text
     assert "min_side" not in caplog.text
 
 
 def test_more_images_get_fewer_epochs(recipe):
-    usual = recipe["trainer"]["max_epochs"]
-    lengths = [chosen(recipe, generated((25, 25), n)).trainer.max_epochs for n in (9, 448, 1792)]
+    usual = recipe.trainer.max_epochs
+    lengths = [chosen(generated((25, 25), n)).trainer.max_epochs for n in (9, 448, 1792)]
     assert lengths == [2 * usual, usual, usual // 2]
 
 
-def test_what_the_user_set_stays(recipe):
-    data, changed = generated((700, 700), 50), with_overrides(recipe, {"data.image_size": 640})
-    config = chosen(changed, data, ["trainer.max_epochs"])
-    assert config.data.image_size == (640, 640)
-    assert config.trainer.max_epochs == recipe["trainer"]["max_epochs"]
+def test_what_the_user_set_stays_even_if_it_is_the_recipes_own_value(recipe, tmp_path):
+    data, usual = generated((700, 700), 50), recipe.trainer.max_epochs
+    config = chosen(data, **{"data.image_size": 640, "trainer.max_epochs": usual})
+    assert (config.data.image_size, config.trainer.max_epochs) == ((640, 640), usual)
     assert config.data.augment.patch == 1
-    assert follow_data(off := recipe | {"follow_data": False}, data) == off
-    with pytest.raises(UserError, match="follow_data=True: it must be false, or a recipe's"):
-        follow_data(recipe | {"follow_data": True}, data)
+    write(tmp_path / "own.yaml", "defaults: [ssd_resnet_plus, _self_]\nneck: {first_stride: 8}")
+    own = chosen(generated((6, 6)), model=tmp_path / "own.yaml")
+    assert own.model["neck"] == recipe.model["neck"]
+
+
+def test_follow_data_false_keeps_the_recipes_values(tmp_path):
+    root = folder(tmp_path, "voc", numbered("a", 5))
+    config = resolve(job_of(**{"data.root": root, "follow_data": False}))[0]
+    assert (config.data.image_size, config.data.augment.patch) == ((448, 448), 0.57)
+    assert (config.data.augment.scale, config.trainer.max_epochs) == ((0.8, 2.0), 60)
 
 
 @pytest.mark.parametrize(
@@ -147,12 +165,12 @@ def test_look_alikes(classes, expected):
 
 def test_look_alikes_turn_their_augmentation_off_or_get_a_warning(recipe, caplog):
     data = generated((25, 25), classes=("left", "right", "red", "green"))
-    config = chosen(recipe, data, ["data.augment.flip"])
+    config = chosen(data, **{"data.augment.flip": 0.5})
     assert (config.data.augment.flip, config.data.augment.hue) == (0.5, 0.01)
     warn_of_clashes(config.data, data)
     (warning,) = (r.getMessage() for r in caplog.records if r.levelname == "WARNING")
     assert "flip=0.5 can confuse the classes left, right. Set data.augment.flip=0.0" in warning
-    assert chosen(recipe, data).data.augment.flip == 0
+    assert chosen(data).data.augment.flip == 0
 
 
 def test_a_run_prints_and_stores_its_choice(tmp_path):
@@ -171,11 +189,11 @@ def test_a_run_prints_and_stores_its_choice(tmp_path):
 
 def test_large_images_of_small_objects_are_tiled_unless_the_user_says_no(recipe, caplog):
     data = generated((30, 30), size=(3000, 4000))
-    config = chosen(recipe, data).data
+    config = chosen(data).data
     assert (config.tile, config.image_size) == (True, (448, 448))
     warn_of_clashes(config, data)
     assert "Warning" not in caplog.text
-    assert not chosen(recipe, generated((300, 300), size=(3000, 4000))).data.tile
-    refused = chosen(with_overrides(recipe, {"data.tile": False}), data).data
+    assert not chosen(generated((300, 300), size=(3000, 4000))).data.tile
+    refused = chosen(data, **{"data.tile": False}).data
     warn_of_clashes(refused, data)
     assert "832x832 px leaves 100% of the objects under 10 px. Set data.tile=true" in caplog.text

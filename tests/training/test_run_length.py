@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fusedet.training.run_length import run_length
+from fusedet.training.optim import run_length
 
 
 def trainer(max_epochs=10, max_steps=-1, accumulated=1, epoch=0, step=0):

@@ -1,5 +1,5 @@
 _target_: fusedet.models.ExtraLayers
-first_stride: 8
+first_stride: ${auto:8}
 max_levels: 6
 layers:
   - { middle: 256, width: 512, stride: 2, padding: 1 }

@@ -1,4 +1,4 @@
 _target_: fusedet.models.FeaturePyramid
 width: 96
-first_stride: 8
+first_stride: ${auto:8}
 max_levels: 5

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torchvision import models
 
 from fusedet import ops, passes
-from fusedet.bench.measure.hardware import hardware
-from fusedet.bench.measure.timing import Step, table_cells, time_interleaved
+from fusedet.bench.measuring import Step, hardware, table_cells, time_interleaved
 from fusedet.training.allocator import keep_freed_memory
 
 _LAYOUTS = {"channels-last": torch.channels_last, "NCHW": torch.contiguous_format}

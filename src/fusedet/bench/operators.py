@@ -17,8 +17,7 @@ from torch import Tensor
 from torchvision.models.resnet import BasicBlock
 
 from fusedet import nn, ops
-from fusedet.bench.measure.hardware import hardware
-from fusedet.bench.measure.timing import Step, table_cells, time_interleaved
+from fusedet.bench.measuring import Step, hardware, table_cells, time_interleaved
 from fusedet.detection import (
     AnchorSpec,
     MultiBoxLoss,

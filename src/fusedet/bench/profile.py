@@ -18,8 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedet import ops
 from fusedet.bench.comparison.workload import TrainingStep
-from fusedet.bench.measure.hardware import hardware
-from fusedet.bench.measure.timing import seconds_per_call
+from fusedet.bench.measuring import hardware, seconds_per_call
 from fusedet.bench.zoo import entries, workload_of
 
 _KINDS = {

@@ -21,12 +21,12 @@ from rich.console import Console
 from rich.table import Table
 
 from fusedet.bench import generated_photos
+from fusedet.config.schema import TrainerConfig
 from fusedet.data.config import DataConfig
-from fusedet.data.reading.dataset import load_data
+from fusedet.data.dataset import load_data
 from fusedet.detection import Detections
-from fusedet.detection.coco_metric import coco_metrics
-from fusedet.training.config import TrainerConfig
-from fusedet.training.datasets import Loaders
+from fusedet.metrics.average_precision import coco_metrics
+from fusedet.training.loaders import Loaders
 from fusedet.training.trainer import make_trainer
 
 _SIZE = (48, 64)

@@ -18,9 +18,9 @@ import numpy as np
 import torch
 
 from fusedet.data import read_folder
-from fusedet.data.coco_export import to_coco
+from fusedet.data.coco_json import to_coco
 from fusedet.detection.boxes import iou
-from fusedet.runs.folder import write_json
+from fusedet.runs.run_folder import write_json
 
 KINDS = ("missing", "class", "position")
 KEY_FILE = "spoiled.jsonl"

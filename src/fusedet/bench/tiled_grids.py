@@ -12,15 +12,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data import DetectionData, Record
 from fusedet.data.config import DataConfig
+from fusedet.data.dataset import load_data
 from fusedet.data.images import decode_image
 from fusedet.data.loading.large_images import typical_view
-from fusedet.data.reading.dataset import load_data
 from fusedet.deploy import Predictor, load
 from fusedet.deploy.evaluator import DetectionEvaluator
 from fusedet.detection import GroundTruth
-from fusedet.models.weights.checkpoint import read_checkpoint
 from fusedet.settings import checked
 
 
@@ -60,8 +60,11 @@ def main() -> None:
     parser.add_argument("ckpt", type=Path)
     stored = read_checkpoint(parser.parse_args().ckpt)
     config = checked(DataConfig, stored.config["data"], "data")
-    data, predictor = load_data(config, ["train", "val"], "detect", stored), load(stored.path)
-    # An older checkpoint gets the size that training stores today.
+    data, predictor = (
+        load_data(config, ["train", "val"], "detect", scored=stored),
+        load(stored.path),
+    )
+    # Not every checkpoint records it.
     size = config.tile_size or typical_view(data.splits["train"], config.framing)
     predictor.framing = replace(predictor.framing, tile_size=size)
     print("Tiles of {}x{} px.".format(*size))

@@ -17,12 +17,12 @@ from rich.table import Table
 from rich.text import Text
 
 from fusedet import ops
-from fusedet.bench.measure.hardware import hardware
-from fusedet.bench.measure.timing import Step, speedup, time_interleaved
+from fusedet.bench.measuring import Step, hardware, speedup, time_interleaved
+from fusedet.checkpoints.reader import Checkpoint, read_checkpoint
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import Checkpoint, read_checkpoint, restore_model
+from fusedet.models.build import restore_model
 from fusedet.reports.charts import save_chart
-from fusedet.runs.results_table import RESULTS_FILE, read_rows
+from fusedet.runs.history import RESULTS_FILE, read_rows
 
 _CPU = torch.device("cpu")
 

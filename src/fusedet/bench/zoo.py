@@ -4,25 +4,20 @@ import argparse
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
-from typing import Any
 
-import hydra
-from omegaconf import OmegaConf
 from rich.console import Console
 from rich.table import Table
 
 from fusedet import ops
 from fusedet.bench.comparison.workload import BACKENDS, TrainingStep, Workload
-from fusedet.bench.measure.hardware import hardware
-from fusedet.bench.measure.size import multiply_adds
-from fusedet.bench.measure.timing import Step, speedup, time_interleaved
-from fusedet.data.reading.dataset import load_data
+from fusedet.bench.measuring import Step, hardware, multiply_adds, speedup, time_interleaved
+from fusedet.config.job import compose_job
+from fusedet.config.resolve import resolve
+from fusedet.config.schema import CONFIGS
 from fusedet.errors import UserError
-from fusedet.models.build import parameter_count, task_of
+from fusedet.models.build import parameter_count
 from fusedet.ops.switch import Backend
-from fusedet.settings import checked
 from fusedet.training.assembly import new_model
-from fusedet.training.config import CONFIGS, TrainConfig
 from fusedet.training.trainer import make_trainer
 
 _BASELINE = "ssd_resnet"
@@ -39,14 +34,10 @@ def workload_of(
     entry: str, size: int, batch: int, device: str, precision: str = "auto"
 ) -> Workload:
     """Make an entry's workload from random weights and generated shapes, with no download."""
-    overrides = [f"model={entry}", f"model.name={entry}", f"trainer.accelerator={device}"]
-    overrides += [f"data.image_size={size}", f"data.batch_size={batch}"]
-    overrides += [f"trainer.precision={precision}"]
-    with hydra.initialize_config_module(CONFIGS, version_base="1.3"):
-        values: Any = OmegaConf.to_container(hydra.compose("train", overrides), resolve=True)
-    config = checked(TrainConfig, values)
+    settings = {"model": entry, "data.image_size": size, "data.batch_size": batch}
+    settings |= {"trainer.accelerator": device, "trainer.precision": precision}
+    config, data = resolve(compose_job("train", settings))
     trainer = make_trainer(config.trainer, quiet=True)
-    data = load_data(config.data, ("train", "val"), task_of(config.model))
     model = new_model(config, data)[0]
     return Workload.prepared(config, data, model, data.classes, trainer)
 

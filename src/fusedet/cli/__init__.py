@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 import fusedet
-from fusedet.cli.console import set_up_console
 from fusedet.cli.help import COMMON_KEYS, help_text
+from fusedet.cli.terminal import set_up_console
 from fusedet.errors import UserError, printable
 
 VERBS = {
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             _print_help(help_text(verb, VERBS[verb], rest))
         else:
             set_up_console()
-            _import_without_gc(f"fusedet.cli.{verb.replace('-', '_')}").main(rest)
+            _run(verb, rest)
             sys.stdout.flush()
     except BrokenPipeError:
         _discard_output()
@@ -57,6 +57,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _run(verb: str, arguments: Sequence[str]) -> None:
+    if verb == "doctor":
+        _import_without_gc("fusedet.cli.doctor")[0].main(arguments)
+    elif verb == "ab":
+        _import_without_gc("fusedet.cli.comparison")[0].main(arguments)
+    else:
+        command = "evaluate" if verb == "eval" else verb.replace("-", "_")
+        verbs, _ = _import_without_gc("fusedet.cli.verbs", f"fusedet.commands.{command}")
+        verbs.main(verb, arguments)
 
 
 def _print_help(text: str) -> None:
@@ -71,13 +82,13 @@ def _discard_output() -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _import_without_gc(name: str) -> ModuleType:
-    """Import a module with garbage collection paused, which saves a quarter of the time."""
+def _import_without_gc(*names: str) -> list[ModuleType]:
+    """Import modules with garbage collection paused, which saves a quarter of the time."""
     if "torch" in sys.modules or not gc.isenabled():
-        return importlib.import_module(name)
+        return [*map(importlib.import_module, names)]
     gc.disable()
     try:
-        return importlib.import_module(name)
+        return [*map(importlib.import_module, names)]
     finally:
         gc.freeze()
         gc.enable()

@@ -10,9 +10,9 @@ import torch
 
 from fusedet import gpus, ops
 from fusedet.cache import cache_root
-from fusedet.cli.console import say
 from fusedet.ops import switch
 from fusedet.ops._extension import builder, toolchain, verdicts
+from fusedet.reports.console import say
 from fusedet.selftest.runner import check_operator
 
 _PACKAGES = ("fusedet", "torch", "torchvision", "lightning", "hydra-core")

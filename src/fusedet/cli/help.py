@@ -1,13 +1,16 @@
 """`fusedet VERB --help`. It imports neither torch nor Hydra, so that it answers at once."""
 
-import argparse
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-_CONFIGS = Path(str(resources.files("fusedet.configs")))
+from fusedet.config import config_folders
+
+_PACKAGE: Any = find_spec("fusedet.configs")  # Importing it would import OmegaConf.
+_CONFIGS = Path(_PACKAGE.origin).parent
 _WIDTH, _KEY_WIDTH = 100, 36
 
 _DATA = {
@@ -76,7 +79,7 @@ def help_text(verb: str, summary: str, arguments: Sequence[str]) -> str:
     config = (_CONFIGS / f"{verb}.yaml").read_text(encoding="utf-8")
     own = re.findall(r"^(\w+): (\S+)(?: # (.*))?", config, re.MULTILINE)
     keys = {f"{key}={value}": text or _UNCOMMENTED.get(key, "") for key, value, text in own}
-    groups = re.findall(r"^  - (?:optional )?(?!schedule)([\w/]+):", config, re.MULTILINE)
+    groups = re.findall(r"^  - (?:optional )?([\w/]+):", config, re.MULTILINE)
     sections = {
         f"Usage: fusedet {verb} [-m] [key=value ...]": [f"  {summary[0].upper()}{summary[1:]}."],
         "Examples:": [f"  fusedet {verb} {example}" for example in _EXAMPLES[verb]],
@@ -90,14 +93,6 @@ def help_text(verb: str, summary: str, arguments: Sequence[str]) -> str:
         ],
     }
     return "\n\n".join("\n".join([title, *rows]) for title, rows in sections.items())
-
-
-def config_folders(arguments: Sequence[str]) -> list[Path]:
-    """The folder that Hydra's `--config-dir` names, if any."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--config-dir", "-cd", type=Path, nargs="?")
-    parser.add_argument("-c", nargs="?")  # Hydra's, which would pass for the start of -cd
-    return list(filter(None, [parser.parse_known_args(arguments)[0].config_dir]))
 
 
 def _options(groups: Sequence[str], arguments: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -14,28 +14,29 @@ from fusedet import ops
 from fusedet.bench.comparison import agreement, chart, end_to_end, runtimes, torchvision_ssd
 from fusedet.bench.comparison.model_operators import operator_table
 from fusedet.bench.comparison.workload import BACKENDS, TrainingStep, Workload
-from fusedet.bench.measure.hardware import hardware
-from fusedet.bench.measure.memory import peak_bytes
-from fusedet.bench.measure.paired import paired_difference
-from fusedet.bench.measure.size import multiply_adds
-from fusedet.bench.measure.timing import kernel_seconds, summary, time_interleaved
+from fusedet.bench.measuring import (
+    hardware,
+    kernel_seconds,
+    multiply_adds,
+    paired_difference,
+    peak_bytes,
+    summary,
+    time_interleaved,
+)
+from fusedet.checkpoints.reader import Checkpoint, read_checkpoint
 from fusedet.commands.evaluate import evaluate
 from fusedet.commands.train import train
+from fusedet.config.job import Job
+from fusedet.config.resolve import resolve
+from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData
-from fusedet.data.reading.dataset import load_data
 from fusedet.detection import MultiBoxLoss
 from fusedet.errors import UserError
-from fusedet.models.build import parameter_count, task_of
-from fusedet.models.weights.checkpoint import Checkpoint, read_checkpoint, restore_model
-from fusedet.runs.folder import (
-    new_run,
-    replaced_atomically,
-    write_json,
-)
+from fusedet.models.build import parameter_count, restore_model
+from fusedet.runs.run_folder import new_run, replaced_atomically, write_json
 from fusedet.settings import Settings, checked, with_overrides
-from fusedet.training import batch_size, recipe
 from fusedet.training.assembly import new_model
-from fusedet.training.config import TrainConfig
+from fusedet.training.batch_size import choose_batch_size
 from fusedet.training.trainer import make_trainer
 
 log = logging.getLogger(__name__)
@@ -57,31 +58,25 @@ class AbConfig(Settings):
     operators: bool
     end_to_end: bool
     trainings: bool
-    runtimes: bool = True
-    seeds: PositiveInt = 1
+    runtimes: bool
+    seeds: PositiveInt
 
 
-def compare(
-    values: Mapping[str, Any], overrides: Mapping[str, Any], overridden: Collection[str] = ()
-) -> tuple[Path, dict[str, Any]]:
-    """Compares the backends for a composed configs/ab.yaml, and returns the folder and ab.json.
-
-    `overrides` has the dotted keys that replace a checkpoint's. `overridden` is as for `train`.
-    """
-    asked = checked(AbConfig, {k: v for k, v in values.items() if k in AbConfig.model_fields})
-    training = {key: value for key, value in values.items() if key not in AbConfig.model_fields}
+def compare(job: Job) -> tuple[Path, dict[str, Any]]:
+    """Compares the backends for a job of configs/ab.yaml, and returns the folder and ab.json."""
+    own = AbConfig.model_fields.keys()
+    asked = checked(AbConfig, {key: job.values[key] for key in own & job.values.keys()})
+    _check_combination(asked)
+    overrides = _checkpoint_overrides(job) if asked.ckpt else {}
     stored = read_checkpoint(Path(asked.ckpt).expanduser()) if asked.ckpt else None
+    training = replace(job, values={k: v for k, v in job.values.items() if k not in own})
     if stored is not None:
         # The trainer is this command's, since the checkpoint's may be that of another machine.
-        training = with_overrides(stored.config | {"trainer": values["trainer"]}, overrides)
-    config = batch_size.checked_config(training | _FOR_ONE_RUN)[0]
+        values = stored.config | {"trainer": job.values["trainer"]} | _FOR_ONE_RUN
+        training = Job(with_overrides(values, overrides), {})
     with new_run(asked.run_dir) as make_folder, ops.backend("fused"):
-        data = _data(asked, config, stored)
-        if task_of(config.model) == "detect":
-            training = recipe.follow_data(training, data, overridden)
-        config, automatic = batch_size.checked_config(training | _FOR_ONE_RUN)
-        workload, classes = _workload(asked, config, data, stored, automatic)
-        training = with_overrides(training, {"data.batch_size": workload.config.data.batch_size})
+        config, data = resolve(training, {"train", asked.split if stored else "val"}, scored=stored)
+        workload, classes = _workload(asked, config, data, stored, training.fits_batch_size)
         run_dir = make_folder()
         report: dict[str, Any] = {"setup": _setup(workload, classes)}
         _time_steps(workload, asked, report)
@@ -99,24 +94,30 @@ def compare(
             chart.draw(report, file)
         # The extras can take long, and what is known by then must not be lost with them.
         write_json(run_dir / "ab.json", report)
-        for key, result in _extras(workload, asked, training, overrides, run_dir):
+        for key, result in _extras(workload, asked, overrides, run_dir):
             report[key] = result
             write_json(run_dir / "ab.json", report)
     return run_dir, report
 
 
-def _data(asked: AbConfig, config: TrainConfig, stored: Checkpoint | None) -> DetectionData:
-    if stored is not None and (asked.classes or asked.trainings or asked.end_to_end):
+def _check_combination(asked: AbConfig) -> None:
+    if asked.ckpt and (asked.classes or asked.trainings or asked.end_to_end):
         raise UserError("classes, trainings and end_to_end need a new model. Remove them, or ckpt.")
     if asked.seeds > 1 and not asked.trainings:
         raise UserError(f"seeds={asked.seeds} counts pairs of trainings. Add trainings=true.")
-    splits = {"train", asked.split if stored else "val"}
-    return load_data(config.data, splits, task_of(config.model), stored)
+
+
+def _checkpoint_overrides(job: Job) -> dict[str, Any]:
+    overrides = job.stored_overrides(("data", "model", "optim", "experiment", "seed", "cuda_graph"))
+    for key in overrides:
+        if key.startswith(("model", "experiment")) and not key.startswith("model.postprocess."):
+            raise UserError(f"{key} is fixed by the checkpoint. Remove it, or ckpt.")
+    return overrides
 
 
 def _workload(
     asked: AbConfig,
-    config: TrainConfig,
+    config: RunConfig,
     data: DetectionData,
     stored: Checkpoint | None,
     automatic: bool,
@@ -143,7 +144,9 @@ def _workload(
             "torchvision=true compares SSD's loss, so it needs a detector with model/loss=multibox."
         )
     if automatic:
-        config = batch_size.with_chosen_size(config, trainer, data, model)
+        config = config.replaced(
+            {"data.batch_size": choose_batch_size(config, trainer, data, model)}
+        )
     return Workload.prepared(config, data, model, classes, trainer), len(classes)
 
 
@@ -195,10 +198,10 @@ def _time_steps(workload: Workload, asked: AbConfig, report: dict[str, Any]) -> 
 def _extras(
     workload: Workload,
     asked: AbConfig,
-    training: Mapping[str, Any],
     overrides: Mapping[str, Any],
     run_dir: Path,
 ) -> Iterator[tuple[str, Any]]:
+    training = workload.config.stored({})
     if asked.operators:
         log.info("Timing each operator.")
         yield "operators", operator_table(workload, asked.rounds)
@@ -235,7 +238,7 @@ def _paired_trainings(
             log.info("\nTraining on the %s backend, from seed %d.", backend, seed)
             folder = run_dir / (backend if pairs == 1 else f"{backend}_{seed}")
             own = {"ops": backend, "seed": seed, "run_dir": str(folder)}
-            metrics = train({**training, **_FOR_ONE_RUN, **own}).metrics
+            metrics = train(Job({**training, **own}, {})).metrics
             for key in figures:
                 scores[backend][key].append(metrics[key])
         yield "trainings", {b: {key: fmean(scores[b][key]) for key in figures} for b in BACKENDS}

@@ -15,14 +15,14 @@ from fusedet.data import DetectionData, Record
 from fusedet.data.records import SPLITS, short_names
 from fusedet.deploy.evaluator import DetectionEvaluator
 from fusedet.detection import Detections, GroundTruth
-from fusedet.detection.curves import best_f1, curve
-from fusedet.detection.label_faults import Fault, find_faults
-from fusedet.detection.matching import match_detections
 from fusedet.errors import UserError
+from fusedet.metrics.label_faults import Fault, find_faults
+from fusedet.metrics.matching import match_detections
+from fusedet.metrics.precision_recall import best_f1, curve
 from fusedet.ops.switch import Backend
+from fusedet.reports.audit_sheets import fault_sheets
 from fusedet.reports.console import progress_bar
-from fusedet.reports.label_faults import fault_sheets
-from fusedet.runs.folder import beside_model, new_run, replaced_atomically, write_json
+from fusedet.runs.run_folder import beside_model, new_run, replaced_atomically, write_json
 from fusedet.settings import Settings, checked
 
 log = logging.getLogger(__name__)

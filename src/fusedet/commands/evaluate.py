@@ -12,26 +12,25 @@ from pydantic import ConfigDict, NonNegativeFloat, NonNegativeInt
 
 from fusedet import gpus, ops
 from fusedet.commands.opening import check_changeable, open_checkpoint
+from fusedet.config.schema import EvalConfig, autocast_dtype
+from fusedet.data.coco_json import read_results
 from fusedet.data.loading.batches import EpochSampler, Samples
 from fusedet.data.loading.loader import batches_within, make_loader
-from fusedet.data.results import read_results
 from fusedet.deploy.evaluator import EVALUATORS, DetectionEvaluator
 from fusedet.deploy.exported_model import format_of
 from fusedet.detection import Detections, GroundTruth
-from fusedet.detection.breakdown import error_breakdown
-from fusedet.detection.caps import report_max_dets
-from fusedet.detection.coco_metric import coco_metrics
-from fusedet.detection.matching import ImageMatches
-from fusedet.detection.voc_metric import voc07_average_precision
 from fusedet.errors import UserError
+from fusedet.metrics.average_precision import coco_metrics, voc07_average_precision
+from fusedet.metrics.caps import report_max_dets
+from fusedet.metrics.matching import ImageMatches
+from fusedet.metrics.mistakes import error_breakdown
+from fusedet.metrics.precision_recall import analyse_detections
 from fusedet.reports import page
-from fusedet.reports.analysis import analyse_detections, analyse_guesses
 from fusedet.reports.console import progress_bar
-from fusedet.reports.mistakes import report_classifications, report_detections
-from fusedet.runs.folder import Run, beside_model, is_follower, new_run, write_json
+from fusedet.reports.mistake_sections import mistake_sections
 from fusedet.runs.growing_results import GrowingResults
+from fusedet.runs.run_folder import Run, beside_model, is_follower, new_run, write_json
 from fusedet.settings import Settings, checked
-from fusedet.training.config import EvalConfig, autocast_dtype
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +101,7 @@ def score(
     matches = _match(metrics, truths, detections, config)
 
     def write_report(folder: Path) -> None:
-        report_detections(folder, matches, metrics)
-        sections = page.detection_sections(matches, metrics)
+        sections = mistake_sections(matches, metrics, pictures=folder)
         page.write_page(folder, metrics, summary=config.predictions, **sections)
 
     return metrics, write_report
@@ -150,20 +148,14 @@ def _score_model(
     records = [evaluator.records[index] for index in outputs]
     if isinstance(evaluator, DetectionEvaluator):
         found = list(evaluator.detections(outputs).values())
-        matches = _match(metrics, [record.truth for record in records], found, config)
+        results = _match(metrics, [record.truth for record in records], found, config)
     else:
-        truths = [data.classes[record.truth.labels[0]] for record in records]
-        analyse_guesses(metrics, truths, guesses := list(outputs.values()))
+        results = evaluator.analyse(outputs, metrics)
 
     def write_report(folder: Path) -> None:
         if keep is None:
             write_json(folder / "predictions.json", evaluator.results(outputs), indent=None)
-        if isinstance(evaluator, DetectionEvaluator):
-            report_detections(folder, matches, metrics, records)
-            sections = page.detection_sections(matches, metrics, records)
-        else:
-            report_classifications(folder, guesses, data.classes, records)
-            sections = page.classification_sections(truths, guesses, records)
+        sections = mistake_sections(results, metrics, records, folder)
         summary = f"{loaded.stored.path}, on {len(records):,} {config.split} images."
         page.write_page(folder, metrics, summary=summary, **sections)
 

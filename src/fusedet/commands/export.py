@@ -7,21 +7,16 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from fusedet.commands.int8 import to_int8
+from fusedet.checkpoints.migrations import FORMAT_VERSION
 from fusedet.commands.opening import LoadedModel, open_checkpoint
+from fusedet.commands.quantising import to_int8
 from fusedet.data import DetectionData
 from fusedet.data.images import read_image
 from fusedet.deploy import export
 from fusedet.deploy.export.self_check import BATCH_SIZES, Agreement
 from fusedet.deploy.exported_model import format_of, root_digest
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import packed_history
-from fusedet.runs.folder import (
-    beside_model,
-    new_run,
-    replaced_atomically,
-    write_json,
-)
+from fusedet.runs.run_folder import beside_model, new_run, replaced_atomically, write_json
 from fusedet.settings import Settings, checked
 
 log = logging.getLogger(__name__)
@@ -62,13 +57,9 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
         log.info("Exporting as %s.", config.format)
         # By these `eval` holds out the same images, and `predict` gives the same ids.
         stored = trained.stored
-        more: dict[str, Any] = {
-            "data_digest": stored.data_digest,
-            "category_ids": stored.category_ids,
-        }
+        more = stored.packed_split() | {"format_version": FORMAT_VERSION}
+        more["category_ids"] = stored.category_ids
         more["val_fraction"] = stored.config["data"]["val_fraction"]
-        if "val" in stored.split_history.values():
-            more["split_history"] = packed_history(stored.split_history)
         more["data_root_digest"] = root_digest(stored.config["data"]["root"])
         exported = export.export(trained.predictor, config.format, config.nms, images, more)
         log.info("%s", _describe(exported.agreement))

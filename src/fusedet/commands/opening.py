@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusedet.checkpoints.reader import Checkpoint
 from fusedet.data import DetectionData
 from fusedet.data.config import DataConfig
-from fusedet.data.reading.dataset import load_data
+from fusedet.data.dataset import load_data
 from fusedet.deploy import Predictor
 from fusedet.deploy.exported_model import format_of, root_digest
 from fusedet.deploy.predictor import read_model
 from fusedet.detection import Postprocess
-from fusedet.detection.caps import CAP_KEYS, raise_caps
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import Checkpoint, restore_model
+from fusedet.metrics.caps import CAP_KEYS, raise_caps
+from fusedet.models.build import restore_model
 from fusedet.settings import checked, with_overrides
 
 log = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class LoadedModel(NamedTuple):
         if self.data_config.root == _NO_DATA:
             raise UserError(f"{self.stored.path} names no data. Add data=folder data.root=PATH.")
         model = self.predictor.model
-        data = load_data(self.data_config, splits or [], model.task, trained_on=self.stored)
+        data = load_data(self.data_config, splits or [], model.task, scored=self.stored)
         truths = [record.truth for split in splits or data.splits for record in data.splits[split]]
         # A fixed cap holds for each tile, so an image's objects say nothing against it.
         if not (self.data_config.tile and set(CAP_KEYS) & set(self.fixed_keys)):

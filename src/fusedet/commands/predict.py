@@ -15,30 +15,23 @@ from rich.progress import Progress
 from fusedet import ops
 from fusedet.commands import prelabel
 from fusedet.commands.opening import LoadedModel, open_checkpoint
-from fusedet.data.coco_export import category_ids
+from fusedet.data.coco_json import category_ids, image_results
 from fusedet.data.images import DecodedImage, read_image
 from fusedet.data.label_files import LabelFormat, LabelledImage, check_names
-from fusedet.data.reading.files import DRAWN_FOLDER
-from fusedet.data.reading.sources import (
-    Source,
-    find_sources,
-    is_video,
-    picture_names,
-    split_sources,
-)
-from fusedet.data.results import image_results
+from fusedet.data.reading.file_index import DRAWN_FOLDER
 from fusedet.deploy import Classification, Predictor
 from fusedet.deploy.drawing import with_result
 from fusedet.deploy.exported_model import format_of
-from fusedet.deploy.predictor import SCORE_THRESHOLD
+from fusedet.deploy.sources import Source, find_sources, is_video, picture_names, split_sources
 from fusedet.detection import Detections
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
+from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.ops.switch import Backend
-from fusedet.reports import pictures
 from fusedet.reports.console import progress_bar
-from fusedet.runs.folder import beside_model, new_run, replaced_atomically
+from fusedet.reports.photos import zoomed
 from fusedet.runs.growing_results import GrowingResults
+from fusedet.runs.run_folder import beside_model, new_run, replaced_atomically
 from fusedet.settings import Fraction, Settings, checked
 
 log = logging.getLogger(__name__)
@@ -281,7 +274,7 @@ def _results(
 def _draw(
     path: Path, size: Size, found: Detections | Classification, classes: Sequence[str], to: Path
 ) -> None:
-    picture, _ = pictures.zoomed(path, size, min(max(*size, _MIN_SIDE), _MAX_SIDE))
+    picture = zoomed(path, size, min(max(*size, _MIN_SIDE), _MAX_SIDE))
     picture = with_result(picture, size, found, classes)
     with replaced_atomically(to) as file:
         # Without subsampled colour, which would smear the captions.

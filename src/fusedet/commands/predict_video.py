@@ -16,15 +16,15 @@ from rich.progress import Progress
 
 from fusedet.commands.prelabel import FRAMES_FOLDER, LabelWriter
 from fusedet.data.images import DecodedImage
-from fusedet.data.reading.files import DRAWN_FOLDER
-from fusedet.data.reading.sources import Source
+from fusedet.data.reading.file_index import DRAWN_FOLDER
 from fusedet.deploy.drawing import with_result
 from fusedet.deploy.result import plain_values
+from fusedet.deploy.sources import Source
 from fusedet.deploy.video import VideoFrame, VideoReader, VideoWriter
 from fusedet.detection.structures import Classification, Size
 from fusedet.errors import UserError, printable
-from fusedet.runs.folder import cannot_write, replaced_atomically
 from fusedet.runs.growing_results import GrowingResults
+from fusedet.runs.run_folder import cannot_write, replaced_atomically
 
 log = logging.getLogger(__name__)
 

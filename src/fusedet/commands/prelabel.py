@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from fusedet.checkpoints.reader import Checkpoint
 from fusedet.data import label_files
 from fusedet.data.label_files import LabelFormat, LabelledImage
-from fusedet.data.reading.sources import Source, is_video
-from fusedet.deploy.predictor import SCORE_THRESHOLD
 from fusedet.deploy.result import plain_values
+from fusedet.deploy.sources import Source, is_video
 from fusedet.detection.structures import Detections, Size
-from fusedet.models.weights.checkpoint import Checkpoint
-from fusedet.runs.folder import cannot_write, write_csv
+from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.runs.growing_results import GrowingResults
+from fusedet.runs.run_folder import cannot_write, write_csv
 
 log = logging.getLogger(__name__)
 

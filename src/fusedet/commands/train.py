@@ -1,7 +1,7 @@
 """`train`: from a config to a run's folder."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,21 @@ import lightning
 from lightning.pytorch.loggers import Logger
 
 from fusedet import ops
-from fusedet.data import DetectionData
+from fusedet.checkpoints.locating import best_if_sweep
+from fusedet.checkpoints.reader import Checkpoint
+from fusedet.config.job import Job
+from fusedet.config.resolve import resolve
+from fusedet.config.schema import RunConfig
 from fusedet.data.config import MIN_IMAGE_SIDE
 from fusedet.data.loading.large_images import typical_view
-from fusedet.data.reading.dataset import load_data
-from fusedet.detection.caps import CAP_KEYS, raise_caps
-from fusedet.errors import UserError, config_section
-from fusedet.models.build import task_of
-from fusedet.models.weights.checkpoint import Checkpoint, pretrained_run
-from fusedet.models.weights.trials import best_if_sweep
+from fusedet.errors import config_section, faults_explained
+from fusedet.metrics.caps import CAP_KEYS, raise_caps
 from fusedet.nn import synchronize_norms
 from fusedet.reports.page import REPORT_FILE
-from fusedet.runs.command_file import record_command
-from fusedet.runs.faults import faults_explained
-from fusedet.runs.folder import (
+from fusedet.runs.history import record_command
+from fusedet.runs.ranking import rank_again
+from fusedet.runs.resuming import ResumePoint, resuming, write_config
+from fusedet.runs.run_folder import (
     Run,
     RunLog,
     choose_run_dir,
@@ -33,17 +34,13 @@ from fusedet.runs.folder import (
     locked,
     write_json,
 )
-from fusedet.runs.ranking import rank_again
-from fusedet.runs.resuming import ResumePoint, resuming, write_config
-from fusedet.settings import with_overrides
-from fusedet.training import batch_size, loop, recipe
+from fusedet.training import loop
 from fusedet.training.assembly import check_operators, make_task, new_model
-from fusedet.training.callbacks.checkpoints import Checkpoints
+from fusedet.training.batch_size import choose_batch_size
 from fusedet.training.callbacks.dashboard import Dashboard, hyperparameters_of
-from fusedet.training.callbacks.results import ResultsTable
-from fusedet.training.callbacks.what_ran import WhatRan
-from fusedet.training.config import TrainConfig
-from fusedet.training.datasets import Loaders
+from fusedet.training.callbacks.progress import ResultsTable
+from fusedet.training.callbacks.saving import Checkpoints, WhatRan
+from fusedet.training.loaders import Loaders
 from fusedet.training.loggers import make_logger, open_logger
 from fusedet.training.report import write_report
 from fusedet.training.trainer import make_trainer, prepare_operators
@@ -51,80 +48,66 @@ from fusedet.training.trainer import make_trainer, prepare_operators
 log = logging.getLogger(__name__)
 
 
-def resume(run_dir: Path, overrides: Mapping[str, Any], **extras: Any) -> Run:
-    """Continues a run from its last finished epoch, with `overrides` by dotted keys."""
-    with resuming(best_if_sweep(run_dir), overrides) as (values, point):
-        run = train(values, resumed=point, **extras)
+def train(
+    job: Job, *, callbacks: Sequence[lightning.Callback] = (), loggers: Sequence[Logger] = ()
+) -> Run:
+    """Trains a model, or continues the run that `resume` names from its last finished epoch.
+
+    Args:
+        job: Of configs/train.yaml.
+        callbacks: Further ones for Lightning.
+        loggers: Further ones beside TensorBoard and the config's.
+    """
+    if not (folder := job.values.get("resume")):
+        if isinstance(asked := job.values.get("run_dir"), str):
+            choose_run_dir(asked)  # for its error, before the data is read
+        return _train(job, None, callbacks, loggers)
+    with resuming(best_if_sweep(Path(folder).expanduser()), job.overrides) as (values, point):
+        run = _train(Job(values, {}, arguments=job.arguments), point, callbacks, loggers)
     rank_again(run.dir, run.score)
     return run
 
 
-def train(
-    values: Mapping[str, Any],
-    overridden: Collection[str] = (),
-    *,
-    callbacks: Sequence[lightning.Callback] = (),
-    loggers: Sequence[Logger] = (),
-    resumed: ResumePoint | None = None,
-    arguments: Sequence[str] | None = None,
+def _train(
+    job: Job,
+    resumed: ResumePoint | None,
+    callbacks: Sequence[lightning.Callback],
+    loggers: Sequence[Logger],
 ) -> Run:
-    """Trains a model.
-
-    Args:
-        values: A composed configs/train.yaml, as plain containers.
-        overridden: The dotted keys that the user set. They do not follow the data, and of the
-            model's keys TensorBoard lists only these.
-        callbacks: Further ones for Lightning.
-        loggers: Further ones beside TensorBoard and the config's.
-        resumed: The run to continue.
-        arguments: The command line that gives `values`, for the report.
-    """
-    config, automatic = batch_size.checked_config(values)
     last = resumed and resumed.last
-    if resumed is None:
-        choose_run_dir(config.run_dir)
-    with RunLog() as run_log, ops.backend(config.ops), faults_explained(), ExitStack() as stack:
-        cpu_precision = resumed.cpu_precision if resumed else None
-        trainer = make_trainer(config.trainer, cpu_precision=cpu_precision)
-        data = _training_data(config, last)
-        if task_of(config.model) == "detect":
-            values = recipe.follow_data(values, data, overridden)
-            config = batch_size.checked_config(values)[0]
-            trainer.fit_loop.max_epochs = config.trainer.max_epochs
-            recipe.warn_of_clashes(config.data, data)
+    with RunLog() as run_log, faults_explained(), ExitStack() as stack:
+        config, data = resolve(job, resumed=last)
+        stack.enter_context(ops.backend(config.ops))
+        trainer = make_trainer(config.trainer)
         model, model_config, facts = new_model(config, data, resuming=last is not None)
         truths = [record.truth for split in data.splits.values() for record in split]
-        caps = raise_caps(model, truths, CAP_KEYS if resumed else overridden)
+        caps = raise_caps(model, truths, CAP_KEYS if resumed else job.overrides)
         if config.trainer.sync_batchnorm:
-            config = _synchronized(config, trainer, model)
+            with config_section("trainer.sync_batchnorm"):
+                synchronize_norms(model)
         backend = prepare_operators(trainer)
-        if automatic:
-            config = batch_size.with_chosen_size(config, trainer, data, model)
-        task = make_task(config, data, model)
+        if job.fits_batch_size:
+            size = choose_batch_size(config, trainer, data, model)
+            config = config.replaced({"data.batch_size": size})
+        task = make_task(config, data, model, _captures(config, trainer))
         loaders = Loaders(config.data, data.splits["train"], data.splits["val"], config.seed)
         loop.check_limits(trainer, loaders)
         check_operators(task, loaders.train_samples, trainer.strategy.root_device)
         if config.logger:  # for its errors
             make_logger(config.logger, Path())
-
-        # Only now is anything written. The root is stored so that it is found from anywhere.
-        settled: dict[str, Any] = {
-            "model": model_config,
-            "data.root": config.data.absolute_root,
-            "data.batch_size": config.data.batch_size,
-            "trainer.precision": trainer.precision,
-            "teacher": config.teacher and str(Path(config.teacher).expanduser().absolute()),
-        }
+        findings: dict[str, Any] = {"model": model_config, "trainer.precision": trainer.precision}
         if model.task == "detect" and config.data.tile_size is None:
             view = typical_view(data.splits["train"], config.data.framing)
-            settled["data.tile_size"] = [max(side, MIN_IMAGE_SIDE) for side in view]
-        values = with_overrides(values, settled | caps)
+            findings["data.tile_size"] = [max(side, MIN_IMAGE_SIDE) for side in view]
+        values = config.stored(findings | caps)
+
+        # Only now is anything written.
         run_dir = claim_run_dir(config.run_dir) if resumed is None else resumed.run_dir
         if resumed is None:
             stack.enter_context(locked(run_dir))
         if not is_follower():
             write_config(run_dir, values)
-            record_command(run_dir, arguments, resumed is not None)
+            record_command(run_dir, job.arguments, resumed is not None)
         run_log.write_to(run_dir)
         if config.logger and not is_follower():
             logger, values["logger"] = stack.enter_context(open_logger(config.logger, run_dir))
@@ -143,7 +126,9 @@ def train(
             return Run(run_dir, checkpoints.best, checkpoints.best[task.score_key])
         own: list[lightning.Callback] = [what_ran]
         if not is_follower():
-            dashboard = Dashboard(run_dir, hyperparameters_of(values, overridden), checkpoints.best)
+            dashboard = Dashboard(
+                run_dir, hyperparameters_of(values, job.overrides), checkpoints.best
+            )
             own.append(stack.enter_context(closing(dashboard)))
             own.append(ResultsTable(run_dir, last.finished_epochs if last else 0))
         try:
@@ -159,28 +144,15 @@ def train(
     return Run(run_dir, checkpoints.best, checkpoints.best[task.score_key])
 
 
-def _used_up(config: TrainConfig, last: Checkpoint) -> str | None:
+def _used_up(config: RunConfig, last: Checkpoint) -> str | None:
     if last.finished_epochs >= config.trainer.max_epochs:
         return "epochs"
     return "steps" if 0 < config.trainer.max_steps <= last.finished_steps else None
 
 
-def _synchronized(config: TrainConfig, trainer: lightning.Trainer, model: Any) -> TrainConfig:
-    with config_section("trainer.sync_batchnorm"):
-        synchronize_norms(model)
-    if config.cuda_graph and trainer.world_size > 1 and trainer.strategy.root_device.type == "cuda":
+def _captures(config: RunConfig, trainer: lightning.Trainer) -> bool:
+    on_gpus = trainer.world_size > 1 and trainer.strategy.root_device.type == "cuda"
+    if config.cuda_graph and config.trainer.sync_batchnorm and on_gpus:
         log.info("No CUDA graph, since synchronised norms wait for the other ranks.")
-        return config.model_copy(update={"cuda_graph": False})
-    return config
-
-
-def _training_data(config: TrainConfig, last: Checkpoint | None) -> DetectionData:
-    source = None if last else pretrained_run(config.model.get("pretrained"))
-    task = task_of(config.model)
-    data = load_data(config.data, ("train", "val"), task, resumed=last, pretrained=source)
-    if last is not None and last.classes != data.classes:
-        raise UserError(
-            f"{config.data.root} has the classes {data.classes}, but the run was started on "
-            f"{last.classes}. Point data.root at that data."
-        )
-    return data
+        return False
+    return config.cuda_graph

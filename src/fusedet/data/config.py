@@ -3,7 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    model_validator,
+)
 
 from fusedet.data.loading.augmentation import Augmentation
 from fusedet.data.loading.framing import Framing, Resize
@@ -22,6 +29,10 @@ def _as_size(value: Any) -> Any:
     if len(sides) != 2 or not all(isinstance(s, int) and s >= MIN_IMAGE_SIDE for s in sides):
         raise ValueError(f"it must be a number or [height, width], of at least {MIN_IMAGE_SIDE}")
     return sides
+
+
+def _as_written(size: Size) -> Any:
+    return size[0] if size[0] == size[1] else list(size)
 
 
 def _as_tile_size(value: Any) -> Any:
@@ -47,12 +58,13 @@ class DataConfig(Selection):
     test: SplitFiles = SplitFiles()
     shapes: Shapes = Shapes()
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    image_size: Annotated[Size, BeforeValidator(_as_size)]
+    image_size: Annotated[Size, BeforeValidator(_as_size), PlainSerializer(_as_written)]
     resize: Resize = "stretch"
     tile: bool | None = None
     tile_size: Annotated[Size | None, BeforeValidator(_as_tile_size)] = None
     batch_size: PositiveInt
     workers: Annotated[NonNegativeInt | None, BeforeValidator(_none_for_auto)] = None
+    """None stands for `auto`."""
     cache_gb: NonNegative = 2.0
     decode: Literal["auto", "device", "workers"] = "auto"
     augment: Augmentation = Augmentation()

@@ -1,5 +1,6 @@
 """Decoding images to RGB, with EXIF rotation and optional downscaling."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BytesIO
@@ -36,6 +37,8 @@ class ImageInfo(NamedTuple):
     height: int
     width: int
     orientation: int = 1
+    digest: str = ""
+    """A hash of the file's bytes, once they have been read."""
 
     @property
     def sideways(self) -> bool:
@@ -62,7 +65,7 @@ def inspect_image(path: Path) -> ImageInfo:
     with _opened(path) as image:
         info = _info(image)
         _loaded(image, path, (1, 1))
-        return info
+        return info._replace(digest=hashlib.sha256(path.read_bytes()).hexdigest()[:16])
 
 
 def lacks_end_marker(path: Path) -> bool:
@@ -117,7 +120,7 @@ def read_plain_jpeg(path: Path, network_size: Size) -> Jpeg | None:
     with _opened(path) as file:
         if file.format != "JPEG" or file.mode not in ("RGB", "L"):
             return None
-        height, width, orientation = _info(file)
+        height, width, orientation = _info(file)[:3]
         if orientation != 1 or height * width > _MAX_PLAIN_JPEG_PIXELS:
             return None
         data = path.read_bytes()
@@ -197,6 +200,3 @@ def _as_rgb(image: Image.Image) -> Image.Image:
 
 def _undecodable(path: Path | str, error: Exception) -> UserError:
     return UserError(f"{path} cannot be decoded ({error}). Replace or remove it.")
-
-
-Decoded = DecodedImage  # its released name

@@ -9,8 +9,9 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import yaml
 
-from fusedet.data.reading.image_names import folded
-from fusedet.detection.coco_metric import to_xywh
+from fusedet.data.coco_json import coco_annotation, coco_document
+from fusedet.data.reading.names import folded
+from fusedet.detection.boxes import to_xywh
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError, printable
 
@@ -112,29 +113,12 @@ def _voc_xml(image: LabelledImage, classes: Sequence[str]) -> str:
 def _coco_document(
     images: Sequence[LabelledImage], classes: Sequence[str], categories: Mapping[str, int]
 ) -> dict[str, Any]:
-    annotations = [
-        {
-            "image_id": image.image_id,
-            "category_id": categories[classes[label]],
-            "bbox": [round(value, 3) for value in to_xywh(box)],
-            "area": round((box[2] - box[0]) * (box[3] - box[1]), 3),
-            "segmentation": [],
-            "iscrowd": 0,
-            "score": score,
-        }
-        for image in images
-        for box, score, label in zip(image.boxes, image.scores, image.labels, strict=True)
-    ]
-    return {
-        "info": {"description": _ORIGIN},
-        "licenses": [],
-        "categories": [{"id": categories[name], "name": name} for name in classes],
-        "images": [
-            {"id": i.image_id, "file_name": i.file_name, "width": i.size[1], "height": i.size[0]}
-            for i in images
-        ],
-        "annotations": [{"id": key} | entry for key, entry in enumerate(annotations, start=1)],
-    }
+    def objects(image: LabelledImage) -> list[dict[str, Any]]:
+        rows = zip(image.boxes, image.scores, image.labels, strict=True)
+        return [coco_annotation(categories[classes[i]], box) | {"score": s} for box, s, i in rows]
+
+    listed = ((image.image_id, image.file_name, image.size, objects(image)) for image in images)
+    return coco_document(_ORIGIN, {name: categories[name] for name in classes}, listed)
 
 
 def _label_studio_task(image: LabelledImage, classes: Sequence[str], folder: str) -> dict[str, Any]:

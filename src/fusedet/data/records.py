@@ -5,14 +5,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
 from fusedet.detection import GroundTruth
 
+if TYPE_CHECKING:
+    from fusedet.data.split_record import SplitRecord
+
 SPLITS = ("train", "val", "test")
-EARLY_DIGEST_LENGTH = 16
+DIGEST_LENGTH = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,7 @@ class Record:
         width: The image's width.
         truth: Its boxes and labels.
         image_id: The data set's own id for it, if the format has ids.
+        digest: A hash of the file's bytes. A benchmark's images are not read for one.
     """
 
     path: Path
@@ -32,6 +36,7 @@ class Record:
     width: int
     truth: GroundTruth
     image_id: int | str | None = None
+    digest: str = ""
 
     def training_objects(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The non-crowd boxes, in fractions of the image, and their labels."""
@@ -51,10 +56,8 @@ class DetectionData:
         notes: Messages about what was decided for the user.
         problems: Messages about what was skipped or repaired, each with its location.
         tally: The number of problems of each kind.
-        early: Whether it was read by the rules of fusedet 0.2.
         unsplit: If it joins folders, the training images of each that has no validation split.
-        history: Which images were trained on or held out, by this run and those that it
-            fine-tunes. See `hold_out_validation`.
+        record: The split of a run on this data, with those of the runs that it learns from.
     """
 
     format: str
@@ -64,9 +67,8 @@ class DetectionData:
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     tally: Counter[str] = field(default_factory=Counter)
-    early: bool = False
     unsplit: list[list[Record]] | None = None
-    history: dict[str, str] = field(default_factory=dict)
+    record: "SplitRecord | None" = None
 
     def unsplit_folders(self) -> list[list[Record]]:
         """The training images of each folder that has no validation split."""
@@ -74,14 +76,10 @@ class DetectionData:
             return self.unsplit
         return [self.splits["train"]] if self.splits.keys() & {"train", "val"} == {"train"} else []
 
-    def digest(self) -> str:
-        """Hash the images' file names, to identify the data set in any folder or split.
-
-        Its length tells by which rules the data was read.
-        """
+    def digest(self, length: int = DIGEST_LENGTH) -> str:
+        """Hash the images' file names, to identify the data set in any folder or split."""
         names = sorted(record.path.name for split in self.splits.values() for record in split)
-        whole = hashlib.sha256(repr(names).encode(errors="replace")).hexdigest()
-        return whole[: EARLY_DIGEST_LENGTH if self.early else 20]
+        return hashlib.sha256(repr(names).encode(errors="replace")).hexdigest()[:length]
 
 
 def short_names(records: Sequence[Record]) -> list[str]:

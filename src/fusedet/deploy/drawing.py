@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
-from torch import Tensor
 
 from fusedet.detection.structures import Classification, Detections, Size
 from fusedet.errors import printable
@@ -24,31 +23,28 @@ def with_result(
     if isinstance(found, Classification):
         return titled(picture, f"{classes[int(found.labels[0])]} {found.scores[0]:.2f}")
     zoom = found.boxes.new_tensor([picture.width / size[1], picture.height / size[0]] * 2)
-    return annotated(picture, found.boxes * zoom, found.labels, classes, found.scores)
+    labels = found.labels.tolist()
+    texts = [f"{classes[i]} {s:.2f}" for i, s in zip(labels, found.scores.tolist(), strict=True)]
+    boxes, inks = (found.boxes * zoom).tolist(), [*map(class_colour, labels)]
+    outline(picture, boxes, inks)  # First, so that no line runs through a caption.
+    add_captions(picture, boxes, texts, inks)
+    return picture
 
 
-def annotated(
+def add_captions(
     picture: Image.Image,
-    boxes: Tensor,
-    labels: Tensor,
-    classes: Sequence[str],
-    scores: Tensor | None = None,
-    colour: str | None = None,
-    captions_below: bool = False,
-) -> Image.Image:
-    """Draw captioned boxes on `picture` in place, in per-class colours or else in `colour`."""
+    boxes: Sequence[list[float]],
+    texts: Sequence[str],
+    inks: Sequence[Any],
+    below: bool = False,
+) -> None:
+    """Write a text above or `below` each box, in place. The first ends up on top."""
     size = _font_size(picture)
-    corners, inks = boxes.tolist(), [colour or _class_colour(label) for label in labels.tolist()]
-    outline(picture, corners, inks)  # First, so that no line runs through a caption.
-    texts = [classes[label] for label in labels.tolist()]
-    if scores is not None:
-        texts = [f"{name} {score:.2f}" for name, score in zip(texts, scores.tolist(), strict=True)]
-    for (x0, y0, _, y1), text, ink in reversed(list(zip(corners, texts, inks, strict=True))):
+    for (x0, y0, _, y1), text, ink in reversed(list(zip(boxes, texts, inks, strict=True))):
         caption = _caption(text, ink, size)
         left = max(0, min(x0, picture.width - caption.width))
-        top = max(0, min(y1, picture.height - size - 2) if captions_below else y0 - size - 2)
+        top = max(0, min(y1, picture.height - size - 2) if below else y0 - size - 2)
         picture.paste(caption, (int(left), int(top)))
-    return picture
 
 
 def outline(picture: Image.Image, boxes: Sequence[list[float]], inks: Sequence[Any]) -> None:
@@ -94,7 +90,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
     return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
 
 
-def _class_colour(label: int) -> tuple[int, ...]:
+def class_colour(label: int) -> tuple[int, ...]:
     # Steps of the golden ratio keep any number of hues apart.
     rgb = colorsys.hsv_to_rgb((0.15 + label * _GOLDEN_RATIO) % 1, 0.65, 1)
     return tuple(round(255 * channel) for channel in rgb)

@@ -10,15 +10,17 @@ import torch
 
 from fusedet import ops
 from fusedet.data import DetectionData
+from fusedet.data.coco_json import to_results
 from fusedet.data.images import read_image
 from fusedet.data.loading.batches import Batch, Samples, collate
 from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import render
 from fusedet.data.loading.transfer import to_device
-from fusedet.data.results import to_results
 from fusedet.deploy.predictor import Predictor
-from fusedet.detection.coco_metric import coco_metrics
 from fusedet.detection.structures import PADDING_LABEL, Classification, Detections
+from fusedet.metrics.average_precision import coco_metrics
+from fusedet.metrics.matching import ImageMatches
+from fusedet.metrics.precision_recall import Guess, analyse_detections, analyse_guesses
 
 Outputs = Mapping[int, Any]
 """What `Evaluator.infer` gave for each image, by its index in the split."""
@@ -96,6 +98,12 @@ class Evaluator(ABC):
         """The figures of metrics.json."""
 
     @abstractmethod
+    def analyse(
+        self, outputs: Outputs, metrics: dict[str, Any], score_threshold: float | None = None
+    ) -> list[Any]:
+        """Adds precision and recall to `metrics`, and returns each image's matches or guess."""
+
+    @abstractmethod
     def results(self, outputs: Outputs) -> list[dict[str, Any]]:
         """The rows of predictions.json."""
 
@@ -124,6 +132,13 @@ class DetectionEvaluator(Evaluator):
         found = list(self.detections(outputs).values())
         return coco_metrics(truths, found, self.data.classes, self.max_dets)
 
+    def analyse(
+        self, outputs: Outputs, metrics: dict[str, Any], score_threshold: float | None = None
+    ) -> list[ImageMatches]:
+        truths = [self.records[index].truth for index in outputs]
+        found = list(self.detections(outputs).values())
+        return analyse_detections(metrics, truths, found, score_threshold)
+
     def results(self, outputs: Outputs) -> list[dict[str, Any]]:
         return to_results(self.data, self.split, self.detections(outputs))
 
@@ -149,6 +164,13 @@ class ClassificationEvaluator(Evaluator):
             own = hits[truths == label]
             per_class[name] = {"top1": float(own.mean()) if len(own) else None, "images": len(own)}
         return {"top1": float(hits.mean()), "per_class": per_class}
+
+    def analyse(
+        self, outputs: Outputs, metrics: dict[str, Any], score_threshold: float | None = None
+    ) -> list[Guess]:
+        truths = [self.data.classes[self.records[index].truth.labels[0]] for index in outputs]
+        analyse_guesses(metrics, truths, guesses := list(outputs.values()))
+        return guesses
 
     def results(self, outputs: Outputs) -> list[dict[str, Any]]:
         return [

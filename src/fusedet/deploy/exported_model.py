@@ -9,12 +9,12 @@ from typing import Any, Literal, get_args
 
 from torch import Tensor, nn
 
+from fusedet.checkpoints.reader import CHECKPOINT_SECTION, Checkpoint, checkpoint_from
 from fusedet.data.loading.render import denormalized
 from fusedet.detection.postprocess import Postprocess, unpadded
 from fusedet.detection.structures import Classification, Detections
 from fusedet.errors import UserError, first_line
 from fusedet.models.build import build_postprocess
-from fusedet.models.weights.checkpoint import Checkpoint, unpacked_history
 
 Format = Literal["onnx", "pt2"]
 
@@ -83,10 +83,9 @@ class ExportedModel(nn.Module):
         data |= {key: stated.get(key) for key in ("tile", "tile_size")}
         data["val_fraction"] = stated.get("val_fraction", 0.2)
         model = {"task": self.task, "postprocess": stated.get("postprocess", {})}
-        config, digest = {"data": data, "model": model}, stated.get("data_digest", "")
-        ids = stated.get("category_ids", {})
-        history = unpacked_history(stated.get("split_history", {}))
-        return Checkpoint(self.path, config, stated["classes"], digest, {}, 0, {}, ids, 0, history)
+        section = {"format_version": 2, "data_digest": ""} | stated  # Earlier files state none.
+        section |= {"config": {"data": data, "model": model}, "metrics": {}, "finished_epochs": 0}
+        return checkpoint_from(self.path, {CHECKPOINT_SECTION: section, "state_dict": {}})
 
     def infer(
         self, images: Tensor, score_threshold: float | None = None

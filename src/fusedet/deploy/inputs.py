@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from fusedet.data.images import DecodedImage, from_pillow, read_image
-from fusedet.data.reading.sources import find_sources, is_glob, is_video
+from fusedet.deploy.sources import find_sources, is_glob, is_video
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 

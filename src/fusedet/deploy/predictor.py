@@ -14,6 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from fusedet import gpus, ops
+from fusedet.checkpoints.reader import Checkpoint, read_checkpoint
 from fusedet.data.images import DecodedImage
 from fusedet.data.loading.batches import plain_sources
 from fusedet.data.loading.framing import Framing
@@ -23,11 +24,10 @@ from fusedet.deploy.exported_model import ExportedModel, format_of
 from fusedet.deploy.result import result_of
 from fusedet.detection.structures import Classification, Detections
 from fusedet.errors import UserError
+from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.models import Classifier, Detector
-from fusedet.models.weights.checkpoint import Checkpoint, read_checkpoint, restore_model
+from fusedet.models.build import restore_model
 from fusedet.settings import Fraction, Settings, checked
-
-SCORE_THRESHOLD = 0.25
 
 
 class _Options(Settings):

@@ -1,4 +1,4 @@
-"""Anchors, box coders, assigners, losses, post-processing and metrics."""
+"""Anchors, box coders, assigners, losses and post-processing."""
 
 from fusedet.detection.anchors import AnchorSpec
 from fusedet.detection.assigners import Assigner, Assignment, MaxIoUAssigner, TaskAlignedAssigner
@@ -12,7 +12,6 @@ from fusedet.detection.structures import (
     GroundTruth,
     Predictions,
     Targets,
-    Truth,
 )
 from fusedet.detection.task_aligned import TaskAlignedLoss
 
@@ -35,5 +34,4 @@ __all__ = [
     "Targets",
     "TaskAlignedAssigner",
     "TaskAlignedLoss",
-    "Truth",
 ]

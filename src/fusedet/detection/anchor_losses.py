@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusedet.detection.coders import SSD_CODER, BoxCoder
-from fusedet.detection.head_maps import HeadMaps
-from fusedet.detection.structures import Predictions, Targets
+from fusedet.detection.structures import HeadMaps, Predictions, Targets
 from fusedet.ops.first_order import first_order_only
 from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import channels_last, math_dtype

@@ -1,6 +1,7 @@
 """Box geometry, and the offsets that turn an anchor into a box. It all runs in float32."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -56,3 +57,8 @@ def decode(offsets: Tensor, anchors: Tensor) -> Tensor:
     centre = anchors[:, :2] + offsets[..., :2] * CENTRE_VARIANCE * anchors[:, 2:]
     size = anchors[:, 2:] * (offsets[..., 2:] * SIZE_VARIANCE).clamp(max=_MAX_LOG_GROWTH).exp()
     return to_corners(torch.cat((centre, size), dim=-1))
+
+
+def to_xywh(corners: Sequence[float]) -> list[float]:
+    x0, y0, x1, y1 = corners
+    return [x0, y0, x1 - x0, y1 - y0]

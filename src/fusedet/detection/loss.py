@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from fusedet.detection.assigners import Assigner, MaxIoUAssigner
 from fusedet.detection.coders import SSD_CODER, BoxCoder
-from fusedet.detection.head_maps import HeadMaps
-from fusedet.detection.structures import Predictions, Targets
+from fusedet.detection.structures import HeadMaps, Predictions, Targets
 
 
 def assigner_setting(name: str) -> property:

@@ -9,9 +9,8 @@ from torch import Tensor
 from fusedet.detection.anchor_losses import UNMATCHED, fused_losses, reference_losses
 from fusedet.detection.assigners import MaxIoUAssigner, match
 from fusedet.detection.coders import SSDBoxCoder
-from fusedet.detection.head_maps import HeadMaps
 from fusedet.detection.loss import Loss, assigner_setting
-from fusedet.detection.structures import Predictions, Targets
+from fusedet.detection.structures import HeadMaps, Predictions, Targets
 from fusedet.ops.schemas import kernels
 from fusedet.ops.switch import use_kernels
 from fusedet.settings import Fraction, NonNegative

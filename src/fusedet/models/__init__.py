@@ -12,13 +12,10 @@ from fusedet.models.detector import Detector
 from fusedet.models.heads import ConvHead, Head, HeadShape, SeparableHead, SharedHead, SPPHead
 from fusedet.models.necks import ExtraLayers, FeaturePyramid, Neck
 from fusedet.models.path_aggregation import PathAggregation
-from fusedet.models.weights.pretrained import load_pretrained
-from fusedet.models.weights.record import WeightsRecord
-
-Backbone = ResNet  # its released name
+from fusedet.models.pretrained import load_pretrained
+from fusedet.models.weights import WeightsRecord
 
 __all__ = [
-    "Backbone",
     "BaseBackbone",
     "Block",
     "Classifier",

@@ -1,13 +1,16 @@
 """From a model config of plain values to a model."""
 
 import inspect
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, cast, get_args
 
 import torch
 from pydantic import NonNegativeInt
+from torch import nn
 
 from fusedet import ops
+from fusedet.checkpoints.reader import Checkpoint
 from fusedet.detection import AnchorSpec, Assigner, BoxCoder, FeatureMap, Loss, Postprocess
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError, config_section
@@ -17,11 +20,12 @@ from fusedet.models.detector import Detector
 from fusedet.models.heads import Head, HeadShape
 from fusedet.models.necks import Neck
 from fusedet.models.parts import build_part, find_class
-from fusedet.models.weights.record import WeightsRecord
+from fusedet.models.weights import WeightsRecord
 from fusedet.settings import NonNegative, Settings, checked
 
+log = logging.getLogger(__name__)
+
 TaskName = Literal["detect", "classify"]
-Task = TaskName  # its released name
 
 
 class ModelSettings(Settings):
@@ -145,3 +149,18 @@ def takes_size(model: torch.nn.Module, size: Size) -> bool:
     finally:
         model.train(training)
     return True
+
+
+def restore_model(stored: Checkpoint, config: Mapping[str, Any], size: Size) -> nn.Module:
+    """The checkpoint's model under `config`, for images of `size`, in evaluation mode."""
+    # The layers and the anchors' shapes are those of the size that it was trained at.
+    with torch.random.fork_rng(devices=[]):  # Building draws weights from the caller's generator.
+        model = build_model(config, stored.classes, stored.image_size)
+    stored.load_into(model)
+    if size != stored.image_size and not takes_size(model, size):
+        raise UserError(
+            f"data.image_size={list(size)} is too small for the layers of a model that was "
+            f"trained at {list(stored.image_size)}, or its backbone takes no other size. Change it."
+        )
+    log.info("Model: %s from %s, at %dx%d px.", config["name"], stored.path, *size)
+    return model.eval()

@@ -7,9 +7,8 @@ from torch import Tensor, nn
 
 from fusedet.detection import Detections, Loss, Postprocess, Predictions, Targets
 from fusedet.detection.anchors import Shapes, tile_anchors
-from fusedet.detection.head_maps import HeadMaps
 from fusedet.detection.postprocess import Padded, unpadded_on_cpu
-from fusedet.detection.structures import Size
+from fusedet.detection.structures import HeadMaps, Size
 from fusedet.models.backbones.base import BaseBackbone
 from fusedet.models.heads import Head
 from fusedet.models.necks import Neck

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from pydantic import InstanceOf, NonNegativeInt, PositiveInt, validate_call
 from torch import Tensor, nn
 
-from fusedet.detection.head_maps import BOX_OFFSETS
-from fusedet.detection.structures import FeatureMap
+from fusedet.detection.structures import BOX_OFFSETS, FeatureMap
 from fusedet.errors import SettingError
 from fusedet.models.blocks import OddSize, conv_norm, convolution, start_small
 from fusedet.nn import BatchNormAct2d, ConvAct2d, DepthwiseConv2d, SpatialPyramidPool

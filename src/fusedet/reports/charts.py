@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from fusedet.detection.breakdown import SIZES
-from fusedet.detection.curves import Curve
-from fusedet.reports.pictures import one_line
-from fusedet.runs.folder import replaced_atomically
+from fusedet.deploy.drawing import one_line
+from fusedet.metrics.mistakes import SIZES
+from fusedet.metrics.precision_recall import Curve
+from fusedet.runs.run_folder import replaced_atomically
 
 _NAMED_CURVES = 10
 _MAX_NAME = 24

@@ -6,47 +6,36 @@ Boxes, captions and charts are HTML and SVG over bare photos, so the reader's fo
 import base64
 import functools
 import io
-from collections import Counter
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-import numpy as np
+from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from fusedet.data import Record
-from fusedet.detection.breakdown import error_breakdown
-from fusedet.detection.confusion import confusion_matrix
-from fusedet.detection.curves import curve
-from fusedet.detection.matching import ImageMatches
-from fusedet.errors import UserError, printable
-from fusedet.reports import pictures
-from fusedet.reports.analysis import Guess, surest_mistakes, worst_images
-from fusedet.reports.line_chart import LineChart, Points, line_chart
-from fusedet.runs.folder import replaced_atomically
+from fusedet.errors import printable
+from fusedet.reports.photos import PHOTO_SIDE
+from fusedet.runs.run_folder import replaced_atomically
 
 REPORT_FILE = "report.html"
 
-_PHOTO_SIDE = 560
-# An untrained model's false boxes would hide the photo.
-_MAX_FALSE_BOXES = 25
-_MAX_CURVES, _MAX_CONFUSIONS = 8, 10
+
+Points = Sequence[tuple[float, float]]
+
+_CELLS_PER_AXIS = 150
 
 
-class Box(NamedTuple):
-    corners: Sequence[float]
-    """In fractions of the photo."""
-    caption: str
-    kind: str
-    """"right", "false", "missed" or "label"."""
+class LineChart(NamedTuple):
+    """Every place is a share of its axis, from 0 to 1."""
 
-
-class Photo(NamedTuple):
-    image: Image.Image | None
-    """None if its file can no longer be read."""
-    caption: str = ""
-    boxes: Sequence[Box] = ()
+    title: str
+    x_label: str
+    lines: dict[str, Points]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
 
 
 def write_page(folder: Path, metrics: Mapping[str, Any], **sections: Any) -> None:
@@ -74,89 +63,9 @@ def training_curves(rows: Sequence[Mapping[str, float]]) -> list[LineChart | Non
     ]
 
 
-def detection_sections(
-    images: Sequence[ImageMatches], metrics: Mapping[str, Any], records: Sequence[Record] = ()
-) -> dict[str, Any]:
-    """A detector's mistakes, with the worst images if there are `records`."""
-    classes = list(metrics["per_class"])
-    kept = [image.above(metrics["score_threshold"]) for image in images]
-    matrix = confusion_matrix(kept, len(classes))[:-1, :-1]
-    pairs = {(classes[a], classes[b]): int(matrix[a, b]) for a, b in np.argwhere(matrix) if a != b}
-    worst = worst_images(kept) if records else []
-    return {
-        "threshold_charts": _threshold_charts(images, metrics["per_class"]),
-        "errors": error_breakdown(kept),
-        "confusions": Counter(pairs).most_common(_MAX_CONFUSIONS),
-        "worst": [_with_verdicts(records[index], kept[index], classes) for index in worst],
-    }
-
-
-def classification_sections(
-    truths: Sequence[str], guesses: Sequence[Guess], records: Sequence[Record]
-) -> dict[str, Any]:
-    """A classifier's mistakes."""
-    pairs = Counter((a, b) for a, (b, _) in zip(truths, guesses, strict=True) if a != b)
-    worst = []
-    for index in surest_mistakes(truths, guesses):
-        (name, score), record = guesses[index], records[index]
-        caption = f"{truths[index]}, taken for {name} {score:.2f}: {record.path.name}"
-        worst.append(Photo(_image_of(record), caption))
-    return {"confusions": pairs.most_common(_MAX_CONFUSIONS), "worst": worst}
-
-
-def _threshold_charts(
-    images: Sequence[ImageMatches], rows: Mapping[str, Mapping[str, Any]]
-) -> list[LineChart | None]:
-    ranked = sorted(
-        (row["map50"] or 0, label, name)
-        for label, (name, row) in enumerate(rows.items())
-        if row["objects"]
-    )
-    by_recall: dict[str, Points] = {}
-    for _, label, name in ranked[:_MAX_CURVES]:
-        own = curve(images, label)
-        by_recall[name] = list(zip(own.recall.tolist(), own.precision.tolist(), strict=True))
-    overall = curve(images)
-    by_score = {
-        name: list(zip(overall.scores.tolist(), values.tolist(), strict=True))
-        for name, values in zip(("precision", "recall", "F1"), overall[1:], strict=True)
-    }
-    which = f"the {_MAX_CURVES} worst classes" if len(ranked) > _MAX_CURVES else "each class"
-    return [
-        line_chart(f"Precision of {which}", "Recall", by_recall, "xy"),
-        line_chart("All boxes together", "Score threshold", by_score, "xy"),
-    ]
-
-
-def _with_verdicts(record: Record, image: ImageMatches, classes: Sequence[str]) -> Photo:
-    sides = [record.width, record.height] * 2
-    false = np.flatnonzero(~image.hits)
-    boxes = [
-        Box(image.boxes[i] / sides, f"{classes[image.labels[i]]} {image.scores[i]:.2f}", kind)
-        for kind, chosen in (
-            ("right", np.flatnonzero(image.hits)),
-            ("false", false[:_MAX_FALSE_BOXES]),
-        )
-        for i in chosen
-    ]
-    missed = zip(image.object_boxes[image.missed], image.object_labels[image.missed], strict=True)
-    boxes += [Box(box / sides, classes[label], "missed") for box, label in missed]
-    drawn = f" (the {_MAX_FALSE_BOXES} surest are drawn)" * (len(false) > _MAX_FALSE_BOXES)
-    caption = f"{len(false)} false{drawn}, {image.missed.sum()} missed: {record.path.name}"
-    return Photo(_image_of(record), caption, boxes)
-
-
-def _image_of(record: Record) -> Image.Image | None:
-    size = (record.height, record.width)
-    try:
-        return pictures.zoomed(record.path, size, min(max(size), _PHOTO_SIDE))[0]
-    except UserError:
-        return None
-
-
 def _data_url(image: Image.Image) -> str:
     image, file = image.copy(), io.BytesIO()
-    image.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
+    image.thumbnail((PHOTO_SIDE, PHOTO_SIDE))
     image.save(file, "JPEG", quality=82)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
 
@@ -173,3 +82,42 @@ def _template() -> jinja2.Template:
     )
     environment.filters["data_url"] = _data_url
     return environment.get_template(f"{REPORT_FILE}.jinja")
+
+
+def line_chart(
+    title: str, x_label: str, lines: Mapping[str, Points], shares: str = ""
+) -> LineChart | None:
+    """Lay out named lines, or give None if all are empty.
+
+    `shares` names the axes, "x" or "y", that run from 0 to 1. Otherwise x is a count.
+    """
+    finite = {name: [p for p in line if math.isfinite(p[1])] for name, line in lines.items()}
+    if not (points := [point for line in finite.values() for point in line]):
+        return None
+    xs, ys = zip(*points, strict=True)
+    x_ticks = _ticks(0, 1) if "x" in shares else _ticks(min(xs) - 1, max(xs), integer=True)
+    y_ticks = _ticks(0, 1) if "y" in shares else _ticks(min(0, *ys), max(ys))
+    placed: dict[str, Points] = {
+        name: _thinned([(_share(x, x_ticks), _share(y, y_ticks)) for x, y in line])
+        for name, line in finite.items()
+        if line
+    }
+    labels = ([(_share(t, ticks), f"{t:.4g}") for t in ticks] for ticks in (x_ticks, y_ticks))
+    return LineChart(title, x_label, placed, *labels)
+
+
+def _ticks(low: float, high: float, integer: bool = False) -> list[float]:
+    locator = MaxNLocator(6, steps=[1, 2, 5, 10], integer=integer)
+    return [float(tick) for tick in locator.tick_values(low, high if high > low else low + 1)]
+
+
+def _share(value: float, ticks: Sequence[float]) -> float:
+    return (value - ticks[0]) / (ticks[-1] - ticks[0])
+
+
+def _thinned(line: Points) -> Points:
+    """Keep one of the points in a row that are too close to tell apart."""
+    cells = itertools.groupby(
+        line, lambda point: (int(point[0] * _CELLS_PER_AXIS), int(point[1] * _CELLS_PER_AXIS))
+    )
+    return [next(points) for _, points in cells]

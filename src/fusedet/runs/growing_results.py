@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-from fusedet.runs.folder import cannot_write, replaced_atomically, write_json
+from fusedet.runs.run_folder import cannot_write, replaced_atomically, write_json
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from fusedet.checkpoints.locating import TRIAL_FILE, is_sweep, ranked_trials, read_trial
 from fusedet.errors import UserError
-from fusedet.models.weights.trials import TRIAL_FILE, is_sweep, ranked_trials, read_trial
-from fusedet.runs.folder import is_follower, write_csv, write_json
+from fusedet.runs.run_folder import is_follower, write_csv, write_json
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from fusedet.detection.caps import CAP_KEYS
+from fusedet.checkpoints.locating import checkpoint_path
+from fusedet.checkpoints.migrations import migrated_config
+from fusedet.checkpoints.reader import Checkpoint, read_checkpoint
 from fusedet.errors import UserError
-from fusedet.models.weights.checkpoint import Checkpoint, read_checkpoint
-from fusedet.models.weights.files import checkpoint_path
-from fusedet.runs.folder import CONFIG_FILE, is_follower, locked, replaced_atomically
+from fusedet.metrics.caps import CAP_KEYS
+from fusedet.runs.run_folder import CONFIG_FILE, is_follower, locked, replaced_atomically
 from fusedet.settings import with_overrides
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,9 @@ class ResumePoint(NamedTuple):
     run_dir: Path
     last: Checkpoint | None
     """The last checkpoint. None if the run stopped in its first epoch, which then starts again."""
-    cpu_precision: str | None = None
-    """What `precision=auto` has to mean on a CPU for the run to keep its precision."""
 
 
-def resumed_config(
+def _resumed_config(
     run_dir: Path, overrides: Mapping[str, Any]
 ) -> tuple[dict[str, Any], ResumePoint]:
     """Load a run's config with `overrides` (by dotted key), and the point to resume from."""
@@ -48,20 +47,18 @@ def resumed_config(
         placement = ("strategy", "devices", "num_nodes")
         chosen = {f"trainer.{key}": overrides["trainer"][key] for key in placement}
         overrides = chosen | {key: value for key, value in overrides.items() if key != "trainer"}
-    # A run stores the precision that it chose. Those of 0.2.0 and before stored "auto".
-    cpu_precision = None if "trainer.precision" in overrides else "32-true"
-    return with_overrides(config, overrides), ResumePoint(run_dir, last, cpu_precision)
+    return with_overrides(config, overrides), ResumePoint(run_dir, last)
 
 
 @contextmanager
 def resuming(
     run_dir: Path, overrides: Mapping[str, Any]
 ) -> Iterator[tuple[dict[str, Any], ResumePoint]]:
-    """`resumed_config`, with the folder locked from before it is read."""
-    # Any other folder gets `resumed_config`'s error, and no lock file.
+    """`_resumed_config`, with the folder locked from before it is read."""
+    # Any other folder gets `_resumed_config`'s error, and no lock file.
     is_run = (run_dir / CONFIG_FILE).is_file() or checkpoint_path(run_dir, "last").is_file()
     with locked(run_dir) if is_run else nullcontext():
-        yield resumed_config(run_dir, overrides)
+        yield _resumed_config(run_dir, overrides)
 
 
 def best_metrics(run_dir: Path) -> dict[str, Any]:
@@ -123,4 +120,4 @@ def _read_config(run_dir: Path) -> dict[str, Any]:
             f"resume: {missing} is gone. Restore it, or start a new run from the best weights "
             f"with model.pretrained={best}."
         )
-    return config
+    return migrated_config(config)

@@ -22,10 +22,10 @@ from fusedet.detection import (
 )
 from fusedet.detection.anchor_losses import UNMATCHED, fused_losses, reference_losses
 from fusedet.detection.anchors import tile_anchors
-from fusedet.detection.head_maps import HeadMaps
 from fusedet.detection.multibox import hardest_negatives, match
 from fusedet.detection.postprocess import Padded
 from fusedet.detection.quality_losses import Assignment, summed_losses
+from fusedet.detection.structures import HeadMaps
 from fusedet.ops.switch import use_kernels
 from fusedet.selftest.parity import (
     Deviation,

@@ -6,26 +6,23 @@ from typing import Any
 
 import torch
 
+from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData
 from fusedet.data.loading.batches import Samples, collate
 from fusedet.data.loading.transfer import to_device
+from fusedet.data.survey import sample_boxes
 from fusedet.deploy.tiling import check_tiling
-from fusedet.detection.anchor_fitting import fit_shapes
+from fusedet.detection.anchors import fit_shapes
 from fusedet.errors import UserError
 from fusedet.models import Classifier, Detector, load_pretrained
 from fusedet.models.build import ModelSettings, build_model, parameter_count, takes_size, task_of
 from fusedet.ops.switch import failed_operators, may_fall_back
-from fusedet.reports.anchors import report_poor_fits, sample_boxes
+from fusedet.reports.anchor_coverage import report_poor_fits
 from fusedet.settings import with_overrides
-from fusedet.training.config import TrainConfig
-from fusedet.training.tasks.base import Task
-from fusedet.training.tasks.classification import ClassificationTask
-from fusedet.training.tasks.detection import DetectionTask
-from fusedet.training.tasks.distillation import load_teacher
+from fusedet.training.distillation import load_teacher
+from fusedet.training.task import TASKS, Task
 
 log = logging.getLogger(__name__)
-
-TASKS: dict[str, type[Task]] = {"detect": DetectionTask, "classify": ClassificationTask}
 
 
 def fit_anchors(model: Detector, config: dict[str, Any], boxes: torch.Tensor) -> dict[str, Any]:
@@ -44,7 +41,7 @@ def _with_anchors(config: dict[str, Any], model: Detector) -> dict[str, Any]:
 
 
 def new_model(
-    config: TrainConfig, data: DetectionData, resuming: bool = False
+    config: RunConfig, data: DetectionData, resuming: bool = False
 ) -> tuple[Detector | Classifier, dict[str, Any], dict[str, Any]]:
     """Builds the model that a run starts from.
 
@@ -95,7 +92,9 @@ def _load_weights(
     return config
 
 
-def make_task(config: TrainConfig, data: DetectionData, model: torch.nn.Module) -> Task:
+def make_task(
+    config: RunConfig, data: DetectionData, model: torch.nn.Module, capture: bool
+) -> Task:
     """The Lightning module that trains `model` as the config says."""
     teacher = None
     if config.teacher is not None:
@@ -103,8 +102,8 @@ def make_task(config: TrainConfig, data: DetectionData, model: torch.nn.Module) 
             raise UserError("teacher is for detectors, but this model is a classifier. Remove it.")
         sizes = (config.data.training_size, config.data.image_size)
         teacher = load_teacher(config.teacher, data.classes, sizes)
-    settings = (config.data, config.optim, config.seed, config.cuda_graph, teacher)
-    return TASKS[task_of(config.model)](model, data.classes, data, "val", *settings)
+    settings = (config.data, config.optim, config.seed, capture, teacher)
+    return TASKS[task_of(config.model)](model, data, *settings)
 
 
 def check_operators(task: Task, samples: Samples, device: torch.device) -> None:
@@ -118,11 +117,3 @@ def check_operators(task: Task, samples: Samples, device: torch.device) -> None:
     task.losses_of(model, batch)
     with torch.no_grad():
         task.evaluator.infer(model.eval(), task.images_of(batch))
-
-
-def training_task(
-    config: TrainConfig, data: DetectionData, resuming: bool
-) -> tuple[Task, dict[str, Any]]:
-    """`new_model` in its task, and that model's config."""
-    model, model_config, _ = new_model(config, data, resuming)
-    return make_task(config, data, model), model_config

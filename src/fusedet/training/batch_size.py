@@ -4,28 +4,25 @@ import copy
 import gc
 import logging
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
 
 import lightning
 import torch
 
+from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData
 from fusedet.data.loading.batches import collate
 from fusedet.data.loading.transfer import to_device
 from fusedet.errors import UserError, is_out_of_memory
 from fusedet.models.build import task_of
-from fusedet.runs.folder import is_follower
-from fusedet.settings import checked, with_overrides
+from fusedet.runs.run_folder import is_follower
 from fusedet.training import optim
-from fusedet.training.assembly import TASKS
-from fusedet.training.config import TrainConfig
-from fusedet.training.datasets import Loaders
-from fusedet.training.tasks.base import Task
+from fusedet.training.loaders import Loaders
+from fusedet.training.task import TASKS, Task
 
 log = logging.getLogger(__name__)
 
-WITHOUT_GPU = 8
 _LARGEST = 256
 _FEWEST_STEPS_PER_EPOCH = 8
 # A captured step keeps its memory while another size of batch warms up beside it.
@@ -34,30 +31,18 @@ _USABLE_SHARE = 0.4
 _VARIABLE = "FUSEDET_BATCH_SIZE"
 
 
-def checked_config(values: Mapping[str, Any]) -> tuple[TrainConfig, bool]:
-    """The checked config, and whether its batch size only stands in for `auto`."""
-    automatic = values["data"].get("batch_size") == "auto"
-    stand_in = {"data.batch_size": WITHOUT_GPU} if automatic else {}
-    return checked(TrainConfig, with_overrides(values, stand_in)), automatic
-
-
-def with_chosen_size(
-    config: TrainConfig, trainer: lightning.Trainer, data: DetectionData, model: torch.nn.Module
-) -> TrainConfig:
-    """The config with the batch size that `choose` finds for the model."""
-    loaders = Loaders(config.data, data.splits["train"], [], config.seed)
-    task = TASKS[task_of(config.model)](
-        model, data.classes, data, "train", config.data, config.optim
-    )
-    sized = config.data.model_copy(update={"batch_size": choose(trainer, task, loaders)})
-    return config.model_copy(update={"data": sized})
-
-
-def choose(trainer: lightning.Trainer, task: Task, loaders: Loaders) -> int:
+def choose_batch_size(
+    config: RunConfig, trainer: lightning.Trainer, data: DetectionData, model: torch.nn.Module
+) -> int:
+    """The largest size that suits the GPU's memory. Without a GPU it is the config's."""
     device = trainer.strategy.root_device
     if device.type != "cuda":
-        log.info("Batch size: %d, since there is no GPU to fill.", WITHOUT_GPU)
-        return WITHOUT_GPU
+        log.info("Batch size: %d, since there is no GPU to fill.", config.data.batch_size)
+        return config.data.batch_size
+    loaders = Loaders(config.data, data.splits["train"], [], config.seed)
+    task = TASKS[task_of(config.model)](
+        model, replace(data, splits=data.splits | {"val": []}), config.data, config.optim
+    )
     if is_follower() and _VARIABLE in os.environ:
         return int(os.environ[_VARIABLE])
     environment = getattr(trainer.strategy, "cluster_environment", None)
@@ -99,7 +84,6 @@ def largest_fitting(peak_bytes: Callable[[int], int], budget: float, most: int) 
 
 def _peak_bytes(trainer: lightning.Trainer, task: Task, loaders: Loaders, size: int) -> int:
     """The peak memory of one step on a copy of the model, on the image with the most boxes."""
-    assert task.optim_config is not None
     device, samples = trainer.strategy.root_device, copy.copy(loaders.train_samples)
     if loaders.config.augment.plain_share:  # The last epochs have the largest images.
         samples.first_plain_epoch = 0

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusedet.training.accelerator import has_bfloat16
+from fusedet.training.devices import has_bfloat16
 
 _MOMENTUM = 0.95
 # The odd polynomial that Muon's authors published. Five rounds bring singular values near 1.

@@ -1,11 +1,14 @@
-"""The optimiser and its learning rate."""
+"""The optimiser, the length of a run, and the learning rate along it."""
 
 import math
+from typing import Any, NamedTuple
 
+import lightning
 import torch
 from torch import nn
 
-from fusedet.training.config import OptimConfig
+from fusedet.config.schema import OptimConfig
+from fusedet.models.pretrained import PREDICTORS, started_at_random
 from fusedet.training.muon import AdamWWithMuon
 
 _SCALING_POWERS = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}
@@ -18,15 +21,16 @@ def can_fuse(device: torch.device, precision: str) -> bool:
     return precision != "16-mixed" and device.type in ("cpu", "cuda")
 
 
-def make_optimizer(model: nn.Module, config: OptimConfig, fused: bool) -> torch.optim.Optimizer:
+def make_optimizer(model: Any, config: OptimConfig, fused: bool) -> torch.optim.Optimizer:
     trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
     by_muon: list[nn.Parameter] = []
     by_factor: dict[float, list[nn.Parameter]] = {1.0: []}
     for name, parameter in trainable.items():
-        if _takes_muon(config, name, parameter):
+        is_random = started_at_random(model, name)
+        if is_random and _takes_muon(config, name, parameter):
             by_muon.append(parameter)
             continue
-        factor = config.backbone_lr_factor if name.startswith("backbone.") else 1.0
+        factor = 1.0 if is_random else config.backbone_lr_factor
         by_factor.setdefault(factor, []).append(parameter)
     vector_decay = config.weight_decay if config.decay_norms_and_biases else 0.0
     groups = [
@@ -48,10 +52,9 @@ def make_optimizer(model: nn.Module, config: OptimConfig, fused: bool) -> torch.
 
 
 def _takes_muon(config: OptimConfig, name: str, weight: nn.Parameter) -> bool:
-    """Whether it is a dense convolution between the backbone and the predictors."""
-    between = not name.startswith(("backbone.", "head.predictors."))
+    """Whether it is a dense convolution other than a predictor."""
     dense = weight.dim() == 4 and weight.shape[1] > 1
-    return config.muon and config.name == "adamw" and between and dense
+    return config.muon and config.name == "adamw" and dense and not name.startswith(PREDICTORS)
 
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float) -> None:
@@ -73,3 +76,36 @@ def rate_factor(config: OptimConfig, step: int, total_steps: int) -> float:
     else:
         decay = (1 + math.cos(math.pi * progress)) / 2
     return min(1.0, (step + 1) / warmup) * decay
+
+
+class RunLength(NamedTuple):
+    """A run's length. Finished epochs count at the current batch size, which may have changed."""
+
+    batches_per_epoch: int
+    batches_per_step: int
+    steps_done: int
+    steps: int
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.steps / self._steps_per_epoch)
+
+    @property
+    def batches(self) -> int:
+        whole_epochs, further_steps = divmod(self.steps, self._steps_per_epoch)
+        return whole_epochs * self.batches_per_epoch + further_steps * self.batches_per_step
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        return math.ceil(self.batches_per_epoch / self.batches_per_step)
+
+
+def run_length(trainer: lightning.Trainer, batches_per_epoch: float, batch: int = 0) -> RunLength:
+    """The run's length and progress, just before `batch` of the current epoch."""
+    per_step = trainer.accumulate_grad_batches
+    steps_per_epoch = math.ceil(batches_per_epoch / per_step)
+    done = trainer.current_epoch * steps_per_epoch + batch // per_step
+    steps = (trainer.max_epochs or 1) * steps_per_epoch
+    if trainer.max_steps > 0:
+        steps = min(steps, done + trainer.max_steps - trainer.global_step)
+    return RunLength(int(batches_per_epoch), per_step, done, steps)

@@ -9,19 +9,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data.loading.batches import EpochSampler, collate
 from fusedet.data.loading.loader import batches_within, make_loader
 from fusedet.data.loading.transfer import to_device
 from fusedet.deploy import Predictor
 from fusedet.errors import first_line
-from fusedet.models.weights.checkpoint import read_checkpoint, restore_model
+from fusedet.models.build import restore_model
+from fusedet.reports.mistake_sections import mistake_sections
 from fusedet.reports.page import REPORT_FILE, training_curves, write_page
-from fusedet.runs.command_file import read_command
-from fusedet.runs.folder import CONFIG_FILE, command_line, is_follower
-from fusedet.runs.results_table import read_rows
-from fusedet.training.callbacks.checkpoints import Checkpoints
-from fusedet.training.datasets import Loaders
-from fusedet.training.tasks.base import PICTURED_IMAGES, Task
+from fusedet.reports.photos import BATCH_PHOTOS, batch_photos
+from fusedet.runs.history import read_command, read_rows
+from fusedet.runs.run_folder import CONFIG_FILE, command_line, is_follower
+from fusedet.training.callbacks.saving import Checkpoints
+from fusedet.training.loaders import Loaders
+from fusedet.training.task import Task
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +64,10 @@ def _write(
     if outputs is None:  # The best epoch came before the run was resumed.
         outputs = _validate_best(run_dir, config, task, loaders, device)
         metrics |= task.evaluator.metrics(outputs)
-    mistakes = task.mistakes(outputs, metrics)
+    records = [task.evaluator.records[index] for index in outputs]
+    mistakes = mistake_sections(task.evaluator.analyse(outputs, metrics), metrics, records)
     samples, rows = loaders.train_samples, read_rows(run_dir)
-    spread = np.linspace(0, len(samples) - 1, min(len(samples), PICTURED_IMAGES), dtype=int)
+    spread = np.linspace(0, len(samples) - 1, min(len(samples), BATCH_PHOTOS), dtype=int)
     batch = to_device(collate([samples[0, index] for index in spread.tolist()]), device)
     counts = ", ".join(f"{len(records):,} {split}" for split, records in data.splits.items())
     height, width = task.data_config.image_size
@@ -78,7 +81,7 @@ def _write(
         problems=data.problems,
         curves=training_curves(rows),
         first_epoch=rows[0]["epoch"] if rows else None,
-        batch=task.photos(batch),
+        batch=batch_photos(task.images_of(batch), batch.targets, task.classes, task.model.task),
         command=read_command(run_dir),
         config=(run_dir / CONFIG_FILE).read_text("utf-8"),
         **mistakes,

@@ -10,17 +10,19 @@ import lightning
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from fusedet import ops
+from fusedet.config.schema import TrainerConfig, autocast_dtype
 from fusedet.errors import UserError
-from fusedet.runs.folder import is_follower
-from fusedet.training import cluster
-from fusedet.training.accelerator import (
+from fusedet.runs.run_folder import is_follower
+from fusedet.training.callbacks.progress import Reporter
+from fusedet.training.callbacks.saving import AtomicCheckpointIO
+from fusedet.training.devices import (
     best_precision,
+    check_process_count,
+    cluster_plugins,
     fastest_cpu_precision,
+    launched_placement,
     without_unusable_gpus,
 )
-from fusedet.training.callbacks.checkpoints import AtomicCheckpointIO
-from fusedet.training.callbacks.progress import Reporter
-from fusedet.training.config import TrainerConfig, autocast_dtype
 from fusedet.training.lightning_private import skip_sigterm_broadcast
 
 log = logging.getLogger(__name__)
@@ -36,13 +38,8 @@ _OWN_ARGUMENTS: dict[str, Any] = {
 }
 
 
-def make_trainer(
-    config: TrainerConfig, quiet: bool = False, cpu_precision: str | None = None
-) -> lightning.Trainer:
-    """A Trainer that writes nothing, and reports progress unless it is `quiet`.
-
-    `cpu_precision` is what `precision=auto` means on a CPU, in place of the fastest.
-    """
+def make_trainer(config: TrainerConfig, quiet: bool = False) -> lightning.Trainer:
+    """A Trainer that writes nothing, and reports progress unless it is `quiet`."""
     for library in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(library).setLevel(logging.WARNING)  # Its banners and tips are noise.
     # Lightning's sync_batchnorm would replace each fused norm, and so drop the activations.
@@ -56,19 +53,19 @@ def make_trainer(
     reporter = Reporter(show_bar=config.enable_progress_bar)
     arguments |= _OWN_ARGUMENTS | {"enable_progress_bar": False}
     arguments.setdefault("benchmark", not arguments.get("deterministic"))
-    devices, arguments["num_nodes"] = cluster.placement(
+    devices, arguments["num_nodes"] = launched_placement(
         arguments.get("devices", "auto"), arguments.get("num_nodes", 1)
     )
     with trainer_errors():
         placement = without_unusable_gpus(arguments.get("accelerator", "auto"), devices)
         arguments["accelerator"], arguments["devices"] = placement
         if arguments.get("precision", "auto") == "auto":
-            arguments["precision"] = best_precision(*placement, cpu_precision)
+            arguments["precision"] = best_precision(*placement)
     callbacks: list[lightning.Callback] = [] if quiet or is_follower() else [reporter]
-    plugins = [AtomicCheckpointIO(), *cluster.plugins()]
+    plugins = [AtomicCheckpointIO(), *cluster_plugins()]
     with trainer_errors(ValueError, TypeError, RuntimeError):  # how it refuses its arguments
         trainer = lightning.Trainer(**arguments, callbacks=callbacks, plugins=plugins)
-        cluster.check_process_count(trainer.num_devices * trainer.num_nodes)
+        check_process_count(trainer.num_devices * trainer.num_nodes)
     skip_sigterm_broadcast(trainer)
     autocast_dtype(trainer.precision)
     return trainer

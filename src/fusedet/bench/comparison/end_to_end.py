@@ -11,12 +11,12 @@ import lightning
 
 from fusedet import ops
 from fusedet.bench.comparison.workload import TrainingStep, Workload
-from fusedet.bench.measure.timing import finished_at, seconds_per_call, speedup
+from fusedet.bench.measuring import finished_at, seconds_per_call, speedup
 from fusedet.data.loading.batches import Batch
 from fusedet.data.loading.loader import BATCHES_AHEAD
 from fusedet.ops.switch import Backend
 from fusedet.training.callbacks.dashboard import Dashboard
-from fusedet.training.datasets import Loaders
+from fusedet.training.loaders import Loaders
 from fusedet.training.trainer import make_trainer, trainer_errors
 
 _ROUNDS = 7
@@ -42,9 +42,7 @@ def measure(workload: Workload, path: Backend, rounds: int | None) -> dict[str, 
     uncached = config.data.model_copy(update={"cache_gb": 0})
     task = workload.task(
         copy.deepcopy(workload.model),
-        data.classes,
         data,
-        "train",
         uncached,
         config.optim,
         config.seed,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusedet import nn, ops
 from fusedet.bench.comparison.workload import BACKENDS, Workload
-from fusedet.bench.measure.timing import Step, summary, time_interleaved
+from fusedet.bench.measuring import Step, summary, time_interleaved
 from fusedet.data.loading.render import render
 from fusedet.models import Detector
 from fusedet.ops.switch import Backend

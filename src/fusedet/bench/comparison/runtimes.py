@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedet import ops
-from fusedet.bench.measure.hardware import has_bfloat16
-from fusedet.bench.measure.timing import Step
+from fusedet.bench.measuring import Step, has_bfloat16
 from fusedet.deploy.export import quietly
 from fusedet.detection import Predictions
 from fusedet.errors import first_line

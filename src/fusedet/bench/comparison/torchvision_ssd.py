@@ -15,7 +15,7 @@ from torchvision.transforms import v2
 
 from fusedet import ops
 from fusedet.bench.comparison.workload import BACKENDS, Workload, batch_keys, training_samples
-from fusedet.bench.measure.timing import Step, summary, time_interleaved
+from fusedet.bench.measuring import Step, summary, time_interleaved
 from fusedet.data import Record
 from fusedet.data.config import DataConfig
 from fusedet.data.loading.batches import collate

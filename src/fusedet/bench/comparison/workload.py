@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fusedet import ops
-from fusedet.bench.measure.hardware import has_bfloat16
-from fusedet.bench.measure.timing import Step
+from fusedet.bench.measuring import Step, has_bfloat16
+from fusedet.config.schema import RunConfig, autocast_dtype
 from fusedet.data import DetectionData
 from fusedet.data.loading.batches import Batch, Samples, collate
 from fusedet.data.loading.render import render
@@ -21,10 +21,8 @@ from fusedet.models.build import task_of
 from fusedet.ops.switch import Backend
 from fusedet.training import optim
 from fusedet.training.allocator import keep_freed_memory
-from fusedet.training.assembly import TASKS
 from fusedet.training.capture import CapturedStep, Losses, recorder_for
-from fusedet.training.config import TrainConfig, autocast_dtype
-from fusedet.training.tasks.base import Task
+from fusedet.training.task import TASKS, Task
 from fusedet.training.trainer import prepare_operators
 from fusedet.training.update import WeightAverage, WeightUpdate, frozen_copy
 
@@ -38,7 +36,7 @@ ComputeLosses = Callable[[Any, Tensor, Targets], Losses]
 
 @dataclass
 class Workload:
-    config: TrainConfig
+    config: RunConfig
     data: DetectionData
     model: nn.Module
     batch: Batch
@@ -48,7 +46,7 @@ class Workload:
     @classmethod
     def prepared(
         cls,
-        config: TrainConfig,
+        config: RunConfig,
         data: DetectionData,
         model: nn.Module,
         classes: Sequence[str],
@@ -178,7 +176,7 @@ class TrainingStep:
         return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, Tensor))
 
 
-def training_samples(config: TrainConfig, data: DetectionData) -> Samples:
+def training_samples(config: RunConfig, data: DetectionData) -> Samples:
     return Samples(data.splits["train"], config.data.framing, config.data.augment, config.seed)
 
 

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fusedet.data.formats.parsing import load_json, read_text
 from fusedet.data.formats.raw import (
     Corners,
     RawBox,
@@ -19,9 +20,8 @@ from fusedet.data.formats.raw import (
     number,
     turned,
 )
-from fusedet.data.formats.text_files import load_json, read_text
-from fusedet.data.reading.files import FileIndex
-from fusedet.data.reading.split_names import split_named
+from fusedet.data.reading.file_index import FileIndex
+from fusedet.data.reading.names import split_named
 from fusedet.errors import UserError
 
 Id = int | str

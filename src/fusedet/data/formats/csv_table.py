@@ -7,11 +7,10 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from fusedet.data.formats.parsing import read_text
 from fusedet.data.formats.raw import RawData, RawImage, labelled_size, number
-from fusedet.data.formats.text_files import read_text
-from fusedet.data.reading.files import FileIndex
-from fusedet.data.reading.image_names import IMAGE_SUFFIXES
-from fusedet.data.reading.split_names import split_named
+from fusedet.data.reading.file_index import FileIndex
+from fusedet.data.reading.names import IMAGE_SUFFIXES, split_named
 from fusedet.errors import UserError
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
+from fusedet.data.formats.parsing import line_of, parse_xml
 from fusedet.data.formats.raw import (
     Corners,
     RawData,
@@ -19,8 +20,7 @@ from fusedet.data.formats.raw import (
     number,
     turned,
 )
-from fusedet.data.formats.xml_files import line_of, parse
-from fusedet.data.reading.files import FileIndex
+from fusedet.data.reading.file_index import FileIndex
 from fusedet.errors import UserError
 
 _SHAPES = ("box", "polygon", "ellipse", "mask")
@@ -41,7 +41,7 @@ def read(files: FileIndex) -> RawData | None:
     data = RawData("CVAT")
     # Pascal VOC's files are named after their images, and there can be very many.
     roots = {
-        path: parse(path) for path in files.with_suffix(".xml") if not files.image_beside(path)
+        path: parse_xml(path) for path in files.with_suffix(".xml") if not files.image_beside(path)
     }
     exports = [path for path, root in roots.items() if root.tag == "annotations"]
     for path, file_split in files.splits_of(exports).items():

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fusedet.data.formats.parsing import load_json, read_text
 from fusedet.data.formats.raw import Corners, RawData, RawImage, box_around, brief, number, turned
-from fusedet.data.formats.text_files import load_json, read_text
-from fusedet.data.reading.files import FileIndex
-from fusedet.data.reading.image_names import IMAGE_SUFFIXES, address_path, cleaned, without_prefix
+from fusedet.data.reading.file_index import FileIndex
+from fusedet.data.reading.names import IMAGE_SUFFIXES, address_path, cleaned, without_prefix
 from fusedet.errors import UserError
 
 _REGION = re.compile(r'"(rectangle|polygon)(labels)?"')

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fusedet.data.formats.parsing import load_json, read_text
 from fusedet.data.formats.raw import RawData, RawImage, labelled_size, number
-from fusedet.data.formats.text_files import load_json, read_text
-from fusedet.data.reading.files import FileIndex
+from fusedet.data.reading.file_index import FileIndex
 from fusedet.errors import UserError
 
 _AREAS = ("rectangle", "polygon", "circle", "mask", "rotation", "oriented_rectangle")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from fusedet.data.formats.text_files import UNDECODED
+from fusedet.data.formats.parsing import UNDECODED
 from fusedet.data.limits import check_box_count
 from fusedet.errors import UserError
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
+from fusedet.data.formats.parsing import line_of, parse_xml, read_text
 from fusedet.data.formats.raw import (
     RawData,
     RawImage,
@@ -12,10 +13,8 @@ from fusedet.data.formats.raw import (
     overlap_notes,
     turned,
 )
-from fusedet.data.formats.text_files import read_text
-from fusedet.data.formats.xml_files import line_of, parse
-from fusedet.data.reading.files import FileIndex
-from fusedet.data.reading.image_names import bare, folded, written_path
+from fusedet.data.reading.file_index import FileIndex
+from fusedet.data.reading.names import bare, folded, written_path
 
 _PRECEDENCE = ("val", "test", "train")
 
@@ -25,7 +24,7 @@ def read(files: FileIndex) -> RawData | None:
     listed = _listed_splits(files, data.notes)
     unlisted = 0
     for path in files.with_suffix(".xml"):
-        root = parse(path)
+        root = parse_xml(path)
         if root.tag != "annotation":
             continue
         split = files.split_of(path)

@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from fusedet.data.formats.parsing import read_text
 from fusedet.data.formats.raw import RawBox, RawData, RawImage
-from fusedet.data.formats.text_files import read_text
 from fusedet.data.formats.yolo_classes import NAME_LISTS, find_descriptions, find_names
-from fusedet.data.formats.yolo_classes import class_lists as class_lists  # its released place
 from fusedet.data.formats.yolo_lines import boxes_of, read_lines
-from fusedet.data.reading.files import FileIndex, lies_among_masks
-from fusedet.data.reading.image_names import folded
+from fusedet.data.reading.file_index import FileIndex, lies_among_masks
 from fusedet.data.reading.listing import Listing
+from fusedet.data.reading.names import folded
 from fusedet.errors import UserError
 
 BY_NUMBER = "No data.yaml or classes.txt names the classes, so they go by number."
@@ -21,7 +20,10 @@ _LABEL_LINE = re.compile(r"\s*\d[\d.,]*([ \t]+[-\d.,eE+]+){4}")
 _MASK_ENDING = re.compile(r"[-_.](mask|seg|gt)$", re.IGNORECASE)
 
 
-def read(files: FileIndex) -> RawData | None:
+def read(
+    files: FileIndex, index: type[Listing] = Listing, all_backgrounds: bool = False
+) -> RawData | None:
+    """With `all_backgrounds`, no image without a label file is suspected of showing objects."""
     candidates: dict[Path, list[Path]] = defaultdict(list)
     orphans = []
     for path in files.with_suffix(".txt"):
@@ -32,7 +34,7 @@ def read(files: FileIndex) -> RawData | None:
     data = RawData("YOLO")
     texts = [path for paths in candidates.values() for path in paths]
     described = find_descriptions(files, texts) if texts else {}
-    listing = Listing(files, described)
+    listing = index(files, described)
     labels = _own_labels(candidates, listing)
     in_use = {label.parent for label in labels.values()} | set(map(_label_folder, listing.splits))
     orphans = [path for path in orphans if path.parent in in_use or not listing.omitted_by(path)]
@@ -58,7 +60,9 @@ def read(files: FileIndex) -> RawData | None:
                 f"({min(names)} to {max(names)}). Add the name or correct the line."
             )
         boxes[line.path].append(RawBox(f"line {line.number}", names[line.label], corners))
-    backgrounds = _backgrounds(files, labels, orphans, listing, data.notes)
+    backgrounds = _backgrounds(files, labels, listing)
+    if backgrounds and not all_backgrounds:
+        backgrounds = _without_doubtful(backgrounds, files, labels, orphans, data.notes)
     for image, label in sorted(({image: image for image in backgrounds} | labels).items()):
         split = listing.splits.get(image) or files.split_of(image)
         data.images.append(
@@ -101,26 +105,27 @@ def _own_labels(candidates: Mapping[Path, list[Path]], listing: Listing) -> dict
     return labels
 
 
-def _backgrounds(
-    files: FileIndex,
-    labels: Mapping[Path, Path],
-    orphans: Collection[Path],
-    listing: Listing,
-    notes: list[str],
-) -> list[Path]:
+def _backgrounds(files: FileIndex, labels: Mapping[Path, Path], listing: Listing) -> list[Path]:
     """The images that have no label file because they show no object, as YOLO's custom is."""
     # A folder or split without any label file is just unlabelled.
     folders = {image.parent for image in labels}
     splits = {listing.splits.get(image) for image in labels} - {None}
-    images = [
+    return [
         image
         for image in files.images
         if image not in labels
         and (image.parent in folders or listing.splits.get(image) in splits)
         and not listing.omitted_by(image)
     ]
-    if files.early or not images:
-        return images
+
+
+def _without_doubtful(
+    images: list[Path],
+    files: FileIndex,
+    labels: Mapping[Path, Path],
+    orphans: Collection[Path],
+    notes: list[str],
+) -> list[Path]:
     unmatched = set(map(files.split_of, orphans))
     if doubtful := {image for image in images if unmatched & {None, files.split_of(image)}}:
         notes.append(

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
+from fusedet.data.formats.parsing import read_text
 from fusedet.data.formats.raw import brief, class_name, number
-from fusedet.data.formats.text_files import read_text
-from fusedet.data.reading.files import FileIndex
+from fusedet.data.reading.file_index import FileIndex
 from fusedet.errors import UserError
 
 NAME_LISTS = ("classes.txt", "labels.txt")

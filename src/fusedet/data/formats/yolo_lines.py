@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from fusedet.data.formats.parsing import read_text
 from fusedet.data.formats.raw import Corners, box_around, number
-from fusedet.data.formats.text_files import read_text
 from fusedet.data.limits import check_box_count
 from fusedet.errors import UserError
 

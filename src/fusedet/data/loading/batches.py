@@ -12,15 +12,12 @@ from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler
 
 from fusedet.data.images import DecodedImage, Jpeg, decode_image, kept_size, read_plain_jpeg
-from fusedet.data.loading.aiming import aim_at_object
-from fusedet.data.loading.augmentation import UNCHANGED_COLOUR, Array, Augmentation
+from fusedet.data.loading.augmentation import UNCHANGED_COLOUR, Array, Augmentation, rotate_boxes
 from fusedet.data.loading.framing import Frame, Framing
-from fusedet.data.loading.image_cache import ImageCache
 from fusedet.data.loading.large_images import draw_view, part_in_view, views_per_epoch
-from fusedet.data.loading.mosaic import arrange_mosaic, cumulative_odds, draw_others
-from fusedet.data.loading.packed_records import PackedRecords
+from fusedet.data.loading.mosaic import aim_at_object, arrange_mosaic, cumulative_odds, draw_others
 from fusedet.data.loading.render import Sources
-from fusedet.data.loading.rotation import rotate_boxes
+from fusedet.data.loading.worker_memory import ImageCache, PackedRecords
 from fusedet.data.records import Record
 from fusedet.detection import Targets
 from fusedet.detection.structures import PADDING_LABEL, Size

@@ -8,8 +8,8 @@ import numpy as np
 
 from fusedet.data.formats.raw import RawData, RawImage
 from fusedet.data.images import ImageInfo
-from fusedet.data.reading.files import FileIndex
-from fusedet.data.reading.image_names import folded, shared_tail, written_path
+from fusedet.data.reading.file_index import FileIndex
+from fusedet.data.reading.names import folded, shared_tail, written_path
 from fusedet.errors import UserError
 
 # In fractions of the image: well beyond what rounding or a hasty hand gives.

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from fusedet.data.formats import (
     coco,
@@ -16,25 +16,22 @@ from fusedet.data.formats import (
     yolo_classes,
 )
 from fusedet.data.formats.raw import RawData, RawImage
+from fusedet.data.formats.yolo_classes import find_descriptions
 from fusedet.data.reading.ambiguity import settle_rivals
-from fusedet.data.reading.checks import checked_data
-from fusedet.data.reading.files import FileIndex
-from fusedet.data.reading.image_names import IMAGE_SUFFIXES
+from fusedet.data.reading.file_index import FileIndex
 from fusedet.data.reading.joining import read_joined
 from fusedet.data.reading.listing import Listing
-from fusedet.data.reading.mixed_formats import fill_in, lacking_boxes
+from fusedet.data.reading.names import IMAGE_SUFFIXES, plain_split, split_named
 from fusedet.data.reading.selection import EVERYTHING, Selection
-from fusedet.data.reading.split_names import plain_split, split_named
+from fusedet.data.reading.validation import checked_data
 from fusedet.data.records import DetectionData
 from fusedet.errors import UserError
 from fusedet.settings import Settings
 
-Format = Literal["auto", "coco", "voc", "yolo", "cvat", "label_studio", "labelme", "csv"]
-"""The formats that come with fusedet."""
 Reader = Callable[[FileIndex], RawData | None]
 
 # Each format's reader, and its description for messages.
-_FORMATS: dict[str, tuple[Reader, str]] = {
+FORMATS: dict[str, tuple[Reader, str]] = {
     "coco": (coco.read, "COCO (a .json file of images and annotations)"),
     "voc": (voc.read, "Pascal VOC (an .xml file for each image)"),
     "yolo": (yolo.read, "YOLO (a .txt file named after each image)"),
@@ -57,7 +54,7 @@ def register_format(name: str, read: Reader, description: str) -> None:
         read: Given a folder's files, it returns their labels, or None if they are not its own.
         description: What its files look like, for the message about a folder without labels.
     """
-    _FORMATS[name] = (read, description)
+    FORMATS[name] = (read, description)
 
 
 class SplitFiles(Settings):
@@ -74,7 +71,6 @@ def read_folder(
     format: str = "auto",
     splits: Mapping[str, SplitFiles] | None = None,
     selection: Selection = EVERYTHING,
-    index: type[FileIndex] = FileIndex,
 ) -> DetectionData:
     """Read and validate a folder of labelled images.
 
@@ -85,7 +81,6 @@ def read_folder(
         splits: Where each split's images and labels are. If given, no split is inferred from
             the layout, and no others are read.
         selection: The classes to keep or merge, and whether unusable labels are an error.
-        index: The class that finds the images and their splits.
     """
     if not isinstance(root, Path | str):
         if splits:
@@ -98,16 +93,15 @@ def read_folder(
         return _with_boxes(data, ", ".join(map(str, root)))
     folder = existing_folder(root)
     if splits:
-        parts = {name: _read_split(folder, format, name, at, index) for name, at in splits.items()}
-        raw = _joined(parts, {name: where.labels or where.images for name, where in splits.items()})
+        raw = read_named_splits(folder, splits, partial(_read, format))
     else:
-        files = index(folder)
-        if format == "auto" and not files.early and (inner := _unlike_data_sets(files)):
+        files = FileIndex(folder)
+        if format == "auto" and (inner := _unlike_data_sets(files)):
             data = read_folder(inner, selection=selection)
             if rest := [i for i in files.images if not any(map(i.is_relative_to, inner))]:
                 data.notes.append(_unused_note(rest))
             return data
-        raw = _read(files, format, str(root), "data.root")
+        raw = _read(format, files, str(root), "data.root")
     if count := sum(image.label_file == image.path for image in raw.images):
         raw.notes.insert(0, f"{count} images have no label file, and count as background.")
     if any(_names_test(folder, image) for image in raw.images if image.split == "val"):
@@ -115,7 +109,7 @@ def read_folder(
             "The validation images are named as test ones, "
             "so the best checkpoint is chosen on those."
         )
-    data = checked_data(raw, selection=selection, early=index.early)
+    data = checked_data(raw, selection=selection)
     return _with_boxes(data, str(root)) if selection.whole else data
 
 
@@ -140,7 +134,7 @@ def _unlike_data_sets(files: FileIndex) -> list[Path]:
     folders, kinds = [], set()
     for folder in sorted(files.root / name for name in names):
         try:
-            found, main, _ = _read_formats(FileIndex(folder), _FORMATS)
+            found, main, _ = _read_formats(FileIndex(folder), FORMATS)
         except UserError:  # If they are joined, reading it says so.
             folders.append(folder)
             continue
@@ -162,12 +156,12 @@ def _unused_note(images: Collection[Path]) -> str:
     return f"{len(images)} images without labels are left out, such as {min(images)}."
 
 
-def _read(files: FileIndex, format: str, place: str, key: str) -> RawData:
+def _read(format: str, files: FileIndex, place: str, key: str) -> RawData:
     if not files.images:
         raise UserError(f"{place} holds no images. Point {key} at the data set's top folder.")
-    if format not in ("auto", *_FORMATS):
-        raise UserError(f"data.format={format!r}: it must be one of auto, {', '.join(_FORMATS)}.")
-    formats = _FORMATS if format == "auto" else {format: _FORMATS[format]}
+    if format not in ("auto", *FORMATS):
+        raise UserError(f"data.format={format!r}: it must be one of auto, {', '.join(FORMATS)}.")
+    formats = FORMATS if format == "auto" else {format: FORMATS[format]}
     found, main, notes = _read_formats(files, formats)
     if not found:
         raise UserError(
@@ -177,14 +171,14 @@ def _read(files: FileIndex, format: str, place: str, key: str) -> RawData:
             "or name them with data.train.images and data.train.labels."
         )
     rivals = list(found)[: list(found).index(main) + 1 if main else None]
-    chosen = max(rivals, key=lambda name: _labelled_images(found[name]))
+    chosen = max(rivals, key=lambda name: labelled_images(found[name]))
     raw = found.pop(chosen)
     settle_rivals(raw, files)
-    if chosen != "yolo" and not files.early:  # YOLO's reader knows data.yaml too.
+    if chosen != "yolo":  # YOLO's reader knows data.yaml too.
         Listing(files, {}).place(raw)
     for name, other in found.items():
-        mixable = chosen in _MIXABLE and name in _MIXABLE and not files.early
-        if not (mixable and fill_in(raw, other, files)):
+        mixable = chosen in _MIXABLE and name in _MIXABLE
+        if not (mixable and _fill_in(raw, other, files)):
             notes.append(
                 f"It has {other.format} labels too, for fewer images. data.format chooses, "
                 "and data.root=[A,B] joins folders."
@@ -204,8 +198,8 @@ def _read_formats(
     # A stray file of one format must not hide the labels of the next.
     main: str | None = None
     for name, (read, _) in sorted(formats.items(), key=lambda item: item[1][0] in _LAST_RESORTS):
-        fills_gaps = main in _MIXABLE and name in _MIXABLE and lacking_boxes(found[main], files)
-        if (main and not fills_gaps) or (files.early and read in _LAST_RESORTS):
+        fills_gaps = main in _MIXABLE and name in _MIXABLE and _lacking_boxes(found[main], files)
+        if main and not fills_gaps:
             continue
         try:
             raw = read(files)
@@ -234,9 +228,20 @@ def _layout_notes(raw: RawData, files: FileIndex) -> Iterator[str]:
         yield _unused_note(unused)
 
 
-def _read_split(
-    root: Path, format: str, split: str, where: SplitFiles, index: type[FileIndex]
+def read_named_splits(
+    root: Path,
+    splits: Mapping[str, SplitFiles],
+    read: Callable[[FileIndex, str, str], RawData],
+    index: type[FileIndex] = FileIndex,
 ) -> RawData:
+    """Read each split by itself. `read` gets its files, and their place and key for messages."""
+    parts = {split: read(*_split_files(root, split, at, index)) for split, at in splits.items()}
+    return _joined(parts, {split: at.labels or at.images for split, at in splits.items()})
+
+
+def _split_files(
+    root: Path, split: str, where: SplitFiles, index: type[FileIndex]
+) -> tuple[FileIndex, str, str]:
     images = root / Path(where.images or "").expanduser()
     labels = root / Path(where.labels).expanduser() if where.labels else images
     if not images.is_dir():
@@ -247,7 +252,7 @@ def _read_split(
     # Images that lie among the labels may be another split's.
     texts = [p for p in FileIndex(root, only=[labels]) if p.suffix.lower() not in IMAGE_SUFFIXES]
     files = index(root, only=[*pictures, *texts, *yolo_classes.class_lists(root)])
-    return _read(files, format, f"data.{split} ({images}, {labels})", f"data.{split}.images")
+    return files, f"data.{split} ({images}, {labels})", f"data.{split}.images"
 
 
 def _joined(parts: Mapping[str, RawData], sources: Mapping[str, str | None]) -> RawData:
@@ -277,7 +282,7 @@ def _names_test(root: Path, image: RawImage) -> bool:
     return "test" in (split_named(shared_file), plain_split(*reversed(folders)))
 
 
-def _labelled_images(raw: RawData) -> int:
+def labelled_images(raw: RawData) -> int:
     return sum(bool(image.boxes) for image in raw.images)
 
 
@@ -288,3 +293,27 @@ def existing_folder(root: Path | str) -> Path:
     if not folder.is_dir():
         raise UserError(f"data.root: {folder} is not a folder. Give the data set's top folder.")
     return folder
+
+
+def _lacking_boxes(raw: RawData, files: FileIndex) -> set[Path]:
+    """The images without boxes, in the folders that `raw` has labels for."""
+    folders = {image.path.parent for image in raw.images}
+    boxed = {image.path for image in raw.images if image.boxes}
+    return {image for image in files.images if image.parent in folders} - boxed
+
+
+def _fill_in(raw: RawData, other: RawData, files: FileIndex) -> bool:
+    """Give the images that lack boxes in `raw` those of `other`. Returns whether any got some."""
+    settle_rivals(other, files)
+    lacking = _lacking_boxes(raw, files)
+    added = {image.path: image for image in other.images if image.boxes and image.path in lacking}
+    raw.images = [image for image in raw.images if image.path not in added]
+    # YOLO's numbers cannot join names, unless a list says which is which.
+    if not added or len({all(map(str.isdigit, data.classes)) for data in (raw, other)}) > 1:
+        return False
+    raw.images = sorted([*raw.images, *added.values()], key=lambda image: image.path)
+    raw.classes = list(dict.fromkeys(raw.classes + raw.used_classes()))
+    raw.notes.append(f"{len(added)} images, such as {min(added)}, have {other.format} labels.")
+    labels = [image.label_file for image in raw.images]
+    Listing(files, find_descriptions(files, labels)).place(raw)
+    return True

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from fusedet.data.formats.raw import RawData
 from fusedet.data.formats.yolo import BY_NUMBER
+from fusedet.data.reading.names import paired_splits, plain_split
 from fusedet.data.reading.selection import Selection
-from fusedet.data.reading.split_names import paired_splits, plain_split
 from fusedet.data.records import SPLITS, DetectionData, Record
 from fusedet.errors import UserError
 

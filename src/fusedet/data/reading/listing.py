@@ -3,15 +3,14 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from fusedet.data.formats.parsing import read_text
 from fusedet.data.formats.raw import RawData, overlap_notes
-from fusedet.data.formats.text_files import read_text
-from fusedet.data.reading.files import FileIndex
-from fusedet.data.reading.image_names import shared_start, shared_tail, written_path
-from fusedet.data.reading.split_names import plain_split
+from fusedet.data.reading.file_index import FileIndex
+from fusedet.data.reading.names import plain_split, shared_start, shared_tail, written_path
 from fusedet.data.records import SPLITS
 
 _OTHER_LIST = re.compile(r"(\d|/ImageSets/(Main/[^/]*_|(?!Main/)[^/]+/))[^/]*$")
@@ -63,11 +62,15 @@ class Listing:
 
     def _read(self, descriptions: Mapping[Path, Mapping[str, Any]]) -> None:
         described: set[tuple[Path, str]] = set()
-        for index, description in list(descriptions.items())[: 1 if self._files.early else None]:
+        for index, description in descriptions.items():
             # A data.yaml speaks for its folder, whatever other index lies in or below that.
             if not any(folder in index.parents for folder, _ in described):
                 places = self._places(index, description)
                 described |= {(index.parent, s) for s, at in places if self._add(index, s, at)}
+        self._read_lists(described)
+
+    def _read_lists(self, described: Collection[tuple[Path, str]]) -> None:
+        """Add the text files' images, except for the (folder, split) pairs that are `described`."""
         # Numbered lists are often folds, and VOC has lists for each class and for other tasks.
         texts = self._files.with_suffix(".txt")
         lists = [path for path in texts if not _OTHER_LIST.search(path.as_posix())]
@@ -75,11 +78,7 @@ class Listing:
         for index in lists:
             split = named.get(index.stem)
             outranked = any(s == split and folder in index.parents for folder, s in described)
-            if (
-                split
-                and (self._files.early or not outranked)
-                and not self._files.image_beside(index)
-            ):
+            if split and not (outranked or self._files.image_beside(index)):
                 self._add(index, split, index)
 
     def _add(self, index: Path, split: str, place: Path) -> bool:
@@ -90,7 +89,7 @@ class Listing:
             lines = filter(str.strip, read_text(place).splitlines())
             images = set(filter(None, (self._files.find_image(n, place, split) for n in lines)))
         self._members[split] |= images
-        if images and not self._files.early:
+        if images:
             self._scopes[split][Path(os.path.commonpath([index, *images]))] = index
         return bool(images)
 
@@ -105,16 +104,16 @@ class Listing:
                 if is_path and (place := self._closest(index, start / written_path(written))):
                     yield split, place
 
+    def _nearness(self, index: Path, path: Path) -> tuple[int, ...]:
+        """Decides between places whose names fit equally well."""
+        return shared_start(path.parts, index.parts), -len(path.parts)
+
     def _closest(self, index: Path, written: PurePosixPath) -> Path | None:
         """The folder or list that a path means. It is often another computer's, so ends count."""
         files = self._files
-
-        def nearness(path: Path) -> tuple[int, ...]:
-            return () if files.early else (shared_start(path.parts, index.parts), -len(path.parts))
-
         folders = {f for own in {i.parent for i in files.images} for f in (own, *own.parents)}
         fits = {
-            path: (tail, *nearness(path))
+            path: (tail, *self._nearness(index, path))
             for path in (*folders, *files.with_suffix(".txt"))
             if (tail := shared_tail(path, written)) and files.root in path.parents
         }

@@ -79,6 +79,3 @@ def quietly() -> Iterator[None]:
     finally:
         for name, level in levels.items():
             logging.getLogger(name).setLevel(level)
-
-
-Exported = ExportResult  # its released name

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusedet import ops
 from fusedet.detection.structures import FeatureMap, Size
 from fusedet.errors import SettingError
-from fusedet.models.weights.record import IMAGENET_INPUT, Renormalize, WeightsRecord
+from fusedet.models.weights import IMAGENET_INPUT, Renormalize, WeightsRecord
 
 STEM_STRIDE = 4
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusedet.detection.structures import FeatureMap, Size
 from fusedet.errors import SettingError, first_line
 from fusedet.models.backbones.base import BaseBackbone
-from fusedet.models.weights.record import WeightsRecord
+from fusedet.models.weights import WeightsRecord
 from fusedet.passes import fuse
 
 

@@ -1,21 +1,26 @@
 """What TensorBoard and the other loggers show."""
 
 import io
+import logging
+import os
 import time
 from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import lightning
 from lightning.pytorch.loggers import Logger
-from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard.summary import hparams
 
 from fusedet.data.loading.batches import Batch
-from fusedet.reports.pictures import contact_sheet
-from fusedet.training.callbacks.event_file import EventFile
+from fusedet.reports.photos import Photo, batch_photos, contact_sheet, drawn, with_predictions
 from fusedet.training.loggers import log_hyperparameters, log_scalars
+
+log = logging.getLogger(__name__)
 
 _NOT_HYPERPARAMETERS = ("run_dir", "resume", "logger")
 
@@ -58,7 +63,7 @@ class Dashboard(lightning.Callback):
     ) -> None:
         self._waiting += time.perf_counter() - self._idle_since
         if batch_idx == 0:
-            self._picture("train/augmented_images", task.draw_targets(batch), trainer.global_step)
+            self._picture("train/augmented_images", _photos(task, batch), trainer.global_step)
         self._batch_started = time.perf_counter()
 
     def on_train_batch_end(
@@ -91,7 +96,9 @@ class Dashboard(lightning.Callback):
         dataloader_idx: int = 0,
     ) -> None:
         if batch_idx == 0:
-            self._picture("val/predictions", task.draw_predictions(batch), trainer.global_step)
+            found = [task.outputs[index] for index in batch.indices.tolist()]
+            photos = with_predictions(_photos(task, batch), found, task.classes)
+            self._picture("val/predictions", photos, trainer.global_step)
 
     def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
         metrics, key = task.metrics, task.score_key
@@ -116,9 +123,9 @@ class Dashboard(lightning.Callback):
         for logger in self._loggers:
             log_scalars(logger, scalars, step)
 
-    def _picture(self, tag: str, pictures: list[Image.Image], step: int) -> None:
+    def _picture(self, tag: str, photos: list[Photo], step: int) -> None:
         # add_image would write a PNG, which is several times as large and slow.
-        sheet, file = contact_sheet(pictures), io.BytesIO()
+        sheet, file = contact_sheet([*map(drawn, photos)]), io.BytesIO()
         sheet.save(file, "JPEG", quality=90, subsampling=0)
         image: dict[str, Any] = {"height": sheet.height, "width": sheet.width, "colorspace": 3}
         image["encoded_image_string"] = file.getvalue()
@@ -127,6 +134,10 @@ class Dashboard(lightning.Callback):
     def _add(self, summary: Any, step: int = 0) -> None:
         assert self._writer is not None
         self._writer.add_summary(summary, step)
+
+
+def _photos(task: Any, batch: Batch) -> list[Photo]:
+    return batch_photos(task.images_of(batch), batch.targets, task.classes, task.model.task)
 
 
 def hyperparameters_of(config: Mapping[str, Any], overridden: Collection[str]) -> dict[str, Any]:
@@ -147,3 +158,44 @@ def _flattened(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[st
             yield from _flattened(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value if isinstance(value, int | float | str) else str(value)
+
+
+class EventFile:
+    """Writes summaries in the background. A failed write ends the file, with one warning.
+
+    `SummaryWriter`'s thread would print a traceback, and its next call would end the run.
+    TensorBoard drops what earlier files have from `purge_step` on.
+    """
+
+    def __init__(self, run_dir: Path, purge_step: int | None) -> None:
+        # TensorBoard reads a folder's files in the order of their names.
+        self._path = run_dir / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._thread = ThreadPoolExecutor(max_workers=1)  # A picture's checksum is slow.
+        self._failed = False
+        self._add(file_version="brain.Event:2")
+        if purge_step is not None:
+            self._add(step=purge_step, session_log=SessionLog(status=SessionLog.START))
+
+    def add_summary(self, summary: Any, step: int = 0) -> None:
+        self._add(step=step, summary=summary)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _add(self, **fields: Any) -> None:
+        self._thread.submit(self._write, Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def _write(self, event: bytes) -> None:
+        if self._failed:  # Nothing after half a record can be read.
+            return
+        try:
+            with self._path.open("ab") as file:
+                RecordWriter(file).write(event)
+        except OSError as error:
+            self._failed = True
+            log.warning(
+                "%s cannot be written: %s. Training goes on without TensorBoard's curves. "
+                "Check the disk, which the checkpoints need too.",
+                self._path,
+                error.strerror,
+            )

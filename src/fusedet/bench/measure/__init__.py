@@ -1,1 +1,0 @@
-"""Measuring time, memory and arithmetic, and naming the hardware."""

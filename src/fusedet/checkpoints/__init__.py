@@ -1,0 +1,1 @@
+"""The checkpoint format, its one reader, and the migrations from earlier formats."""

@@ -1,0 +1,91 @@
+"""Resolving a run's settings, once: from its job, the runs that it builds on, and its data."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from fusedet.checkpoints.reader import Checkpoint, pretrained_run, read_checkpoint
+from fusedet.config import recipe
+from fusedet.config.job import Job
+from fusedet.config.schema import RunConfig
+from fusedet.data import DetectionData
+from fusedet.data.dataset import load_data
+from fusedet.deploy.tiling import stored_tiles
+from fusedet.errors import UserError
+from fusedet.models.build import task_of
+from fusedet.settings import checked, with_overrides
+
+log = logging.getLogger(__name__)
+
+# What `data.batch_size=auto` is, unless a trial on a GPU finds a better one.
+_USUAL_BATCH_SIZE = 8
+
+
+def resolve(
+    job: Job,
+    splits: Collection[str] = ("train", "val"),
+    *,
+    resumed: Checkpoint | None = None,
+    scored: Checkpoint | None = None,
+    all_problems: bool = False,
+) -> tuple[RunConfig, DetectionData]:
+    """Checks a job's settings, reads its data, and chooses those that are marked `auto`.
+
+    The other arguments are `load_data`'s. A job on a checkpoint has that checkpoint's values.
+    """
+    is_new = not (resumed or scored)
+    source = pretrained_run(job.values["model"].get("pretrained")) if is_new else None
+    inherited = inherited_settings(job, source) if source else {}
+    stand_in = {"data.batch_size": _USUAL_BATCH_SIZE} if job.fits_batch_size else {}
+    config = checked(RunConfig, with_overrides(job.values, inherited | stand_in))
+    teacher = _read_teacher(config.teacher) if is_new and config.teacher else None
+    task = task_of(config.model)
+    data = load_data(
+        config.data,
+        splits,
+        task,
+        scored=scored,
+        resumed=resumed,
+        learns_from=[run for run in (source, teacher) if run],
+        all_problems=all_problems,
+    )
+    if resumed and resumed.classes != data.classes:
+        raise UserError(
+            f"{config.data.root} has the classes {data.classes}, but the run was started on "
+            f"{resumed.classes}. Point data.root at that data."
+        )
+    if task == "detect":
+        if config.follow_data:
+            config = recipe.follow_data(config, job.auto - inherited.keys(), data, bool(source))
+        recipe.warn_of_clashes(config.data, data)
+    return config.replaced({"follow_data": False}), data
+
+
+def inherited_settings(job: Job, run: Checkpoint) -> dict[str, Any]:
+    """The settings that show a fine-tuned model its images as it knows them, by dotted keys."""
+    own, stored = job.values["data"], run.config["data"]
+    if task_of(run.config["model"]) != task_of(job.values["model"]):
+        return {}
+    if own["kind"] == "shapes" != stored["kind"] and "data" not in job.overrides:
+        log.warning("Warning: no data is named, so it is tuned on generated shapes. Add data=PATH.")
+
+    def is_open(name: str) -> bool:
+        key = f"data.{name}"
+        return key in job.auto or (own.get(name) is None and key not in job.overrides)
+
+    names = [
+        n for n in ("image_size", "resize", "tile") if is_open(n) and stored.get(n) is not None
+    ]
+    # Without tiles it was only measured, and tiles at full resolution follow the input's size.
+    tiled, tile_size = stored_tiles(stored)
+    if tiled and ("tile" in names or own.get("tile")) and tile_size != run.image_size:
+        names += ["tile_size"] * is_open("tile_size")
+    return {f"data.{name}": stored.get(name) for name in names}
+
+
+def _read_teacher(source: str) -> Checkpoint:
+    try:
+        return read_checkpoint(Path(source).expanduser())
+    except UserError as error:
+        raise UserError(f"teacher: {error}") from error

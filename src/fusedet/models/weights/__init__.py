@@ -1,1 +1,0 @@
-"""Weights on disk: pretrained ones, checkpoints and their upgrades."""

@@ -1,0 +1,138 @@
+"""A model's mistakes, as the sections of report.html and as `eval`'s pictures."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusedet.data import Record
+from fusedet.metrics.matching import ImageMatches
+from fusedet.metrics.mistakes import (
+    confusion_matrix,
+    error_breakdown,
+    surest_mistakes,
+    worst_images,
+)
+from fusedet.metrics.precision_recall import Curve, Guess, curve
+from fusedet.reports.charts import confusion_chart, curves_chart, errors_chart, save_chart
+from fusedet.reports.page import LineChart, Points, line_chart
+from fusedet.reports.photos import Box, Photo, image_of, save_sheet
+
+# An untrained model's false boxes would hide the photo.
+_MAX_FALSE_BOXES = 25
+_MAX_CURVES, _MAX_CONFUSIONS = 8, 10
+_KEY = "Green: right. Red: false. Yellow: missed."
+
+
+def mistake_sections(
+    results: Sequence[Any],
+    metrics: Mapping[str, Any],
+    records: Sequence[Record] = (),
+    pictures: Path | None = None,
+) -> dict[str, Any]:
+    """The variables of report.html's template that show the mistakes.
+
+    Args:
+        results: Each image's matches, or a classifier's guess, as `Evaluator.analyse` gives them.
+        metrics: Their figures.
+        records: The images. Without them the worst ones are not shown.
+        pictures: A folder in which to write the same as PNG files.
+    """
+    sections = _of_detector if "map" in metrics else _of_classifier
+    return sections(results, metrics, records, pictures)
+
+
+def _of_detector(
+    images: Sequence[ImageMatches],
+    metrics: Mapping[str, Any],
+    records: Sequence[Record],
+    pictures: Path | None,
+) -> dict[str, Any]:
+    rows, threshold = metrics["per_class"], metrics["score_threshold"]
+    classes, kept = list(rows), [image.above(threshold) for image in images]
+    curves = {n: curve(images, label) for label, n in enumerate(classes) if rows[n]["objects"]}
+    overall, errors = curve(images), error_breakdown(kept)
+    matrix = confusion_matrix(kept, len(classes))
+    worst = [with_verdicts(records[i], kept[i], classes) for i in worst_images(kept) if records]
+    if pictures:
+        setting = f"At IoU 0.5 and score_threshold={threshold}"
+        chart = confusion_chart(matrix, [*classes, "(no object)"], [*classes, "(missed)"], setting)
+        save_chart(chart, pictures / "confusion_matrix.png")
+        save_chart(curves_chart(curves, overall, metrics), pictures / "pr_curves.png")
+        save_chart(errors_chart(errors, setting), pictures / "errors.png")
+        if worst:
+            save_sheet(worst, pictures / "worst_images.png", f"{setting}.", _KEY)
+    return {
+        "threshold_charts": _threshold_charts(curves, overall, rows),
+        "errors": errors,
+        "confusions": _commonest(matrix[:-1, :-1], classes),
+        "worst": worst,
+    }
+
+
+def _of_classifier(
+    guesses: Sequence[Guess],
+    metrics: Mapping[str, Any],
+    records: Sequence[Record],
+    pictures: Path | None,
+) -> dict[str, Any]:
+    classes = list(metrics["per_class"])
+    truths = [classes[record.truth.labels[0]] for record in records]
+    names = list(dict.fromkeys([*classes, *(name for name, _ in guesses)]))  # The model has others.
+    matrix = np.zeros((len(names), len(names)), dtype=np.int64)
+    for truth, (name, _) in zip(truths, guesses, strict=True):
+        matrix[names.index(truth), names.index(name)] += 1
+    worst = []
+    for index in surest_mistakes(truths, guesses):
+        (name, score), record = guesses[index], records[index]
+        caption = f"{truths[index]}, taken for {name} {score:.2f}: {record.path.name}"
+        worst.append(Photo(image_of(record), caption))
+    if pictures:
+        chart = confusion_chart(matrix, names, names, "Images")
+        save_chart(chart, pictures / "confusion_matrix.png")
+        if worst:
+            save_sheet(worst, pictures / "worst_images.png", "The surest mistakes.")
+    return {"confusions": _commonest(matrix, names), "worst": worst}
+
+
+def _commonest(matrix: np.ndarray, names: Sequence[str]) -> list[tuple[tuple[str, str], int]]:
+    pairs = {(names[a], names[b]): int(matrix[a, b]) for a, b in np.argwhere(matrix) if a != b}
+    return Counter(pairs).most_common(_MAX_CONFUSIONS)
+
+
+def _threshold_charts(
+    curves: Mapping[str, Curve], overall: Curve, rows: Mapping[str, Mapping[str, Any]]
+) -> list[LineChart | None]:
+    def points(across: np.ndarray, up: np.ndarray) -> Points:
+        return list(zip(across.tolist(), up.tolist(), strict=True))
+
+    worst = sorted(curves, key=lambda name: rows[name]["map50"] or 0)[:_MAX_CURVES]
+    by_recall = {name: points(curves[name].recall, curves[name].precision) for name in worst}
+    figures = zip(("precision", "recall", "F1"), overall[1:], strict=True)
+    by_score = {name: points(overall.scores, values) for name, values in figures}
+    which = f"the {_MAX_CURVES} worst classes" if len(curves) > _MAX_CURVES else "each class"
+    return [
+        line_chart(f"Precision of {which}", "Recall", by_recall, "xy"),
+        line_chart("All boxes together", "Score threshold", by_score, "xy"),
+    ]
+
+
+def with_verdicts(record: Record, image: ImageMatches, classes: Sequence[str]) -> Photo:
+    """An image with its right and false boxes and its missed objects."""
+    sides = [record.width, record.height] * 2
+    false = np.flatnonzero(~image.hits)
+    boxes = [
+        Box(image.boxes[i] / sides, f"{classes[image.labels[i]]} {image.scores[i]:.2f}", kind)
+        for kind, chosen in (
+            ("right", np.flatnonzero(image.hits)),
+            ("false", false[:_MAX_FALSE_BOXES]),
+        )
+        for i in chosen
+    ]
+    missed = zip(image.object_boxes[image.missed], image.object_labels[image.missed], strict=True)
+    boxes += [Box(box / sides, classes[label], "missed") for box, label in missed]
+    drawn = f" (the {_MAX_FALSE_BOXES} surest are drawn)" * (len(false) > _MAX_FALSE_BOXES)
+    caption = f"{len(false)} false{drawn}, {image.missed.sum()} missed: {record.path.name}"
+    return Photo(image_of(record), caption, boxes)

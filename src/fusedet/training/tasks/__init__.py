@@ -1,1 +1,0 @@
-"""The Lightning modules, one for each kind of model."""
