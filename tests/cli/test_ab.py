@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -6,10 +7,13 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedet.bench.comparison import end_to_end, model_operators
+from fusedet.bench.comparison import agreement, end_to_end, model_operators
 from fusedet.bench.measuring import has_bfloat16, peak_bytes
+from fusedet.commands import ab as command
 from tests.cli.conftest import fusedet, metrics_of
-from tests.configs import FEW_SHAPES, TINY
+from tests.configs import FEW_SHAPES, TINY, options
+
+BFLOAT16 = "trainer.precision=bf16-mixed"
 
 
 def ab(run_dir, *overrides):
@@ -19,6 +23,30 @@ def ab(run_dir, *overrides):
 
 def report_of(run_dir):
     return json.loads((run_dir / "ab.json").read_text())
+
+
+def workload_of(monkeypatch, *overrides):
+    """The workload that `ab` would compare the backends on."""
+
+    class Prepared(BaseException):
+        pass
+
+    def stop(workload, *_):
+        raise Prepared(workload)
+
+    monkeypatch.setattr(command, "_time_steps", stop)
+    with pytest.raises(Prepared) as prepared:
+        fusedet("ab", *FEW_SHAPES, *overrides)
+    return prepared.value.args[0]
+
+
+def failing_operators(rows):
+    return {
+        (name, operator)
+        for name, row in rows.items()
+        for operator, calls in row["calls"].items()
+        if calls["verdict"] == "fails"
+    }
 
 
 def test_the_default_report(tmp_path, device, capsys):
@@ -54,9 +82,14 @@ def test_the_default_report(tmp_path, device, capsys):
         assert text in printed
 
 
-def test_in_bfloat16_the_backends_agree_and_float32_is_a_peer(tmp_path):
-    report = ab(tmp_path / "ab", *TINY, *FEW_SHAPES, "trainer.precision=bf16-mixed")
+def test_in_bfloat16_the_backends_agree_and_float32_is_a_peer(tmp_path, capsys):
+    report = ab(tmp_path / "ab", *TINY, *FEW_SHAPES, BFLOAT16)
     assert report["agree"]
+    gradients = report["agreement"]["gradients"]
+    assert gradients["verdict"] == "inconclusive"
+    assert "whole model's gradients, so that row is no evidence" in capsys.readouterr().out
+    assert gradients["calls"].keys() >= {"basic_block", "conv2d", "multibox_loss"}
+    assert all(calls["allowed_error"] < 0.02 for calls in gradients["calls"].values())
     assert set(report["train_step"]["ms"]) == {"fused", "reference", "reference float32"}
 
 
@@ -145,6 +178,75 @@ def test_a_faulty_kernel_fails_the_command(tmp_path, fault, failing):
         ab(tmp_path / "ab", *TINY, *FEW_SHAPES)
     rows = report_of(tmp_path / "ab")["agreement"]
     assert [name for name, row in rows.items() if not row["passes"]] == [failing]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "failing"),
+    [
+        ("batch_norm_apply", ("loss", "basic_block")),
+        ("max_pool_grad_input", ("gradients", "batch_norm_relu_pool")),
+    ],
+)
+def test_a_kernel_that_is_wrong_only_in_bfloat16_fails_the_command(
+    tmp_path, capsys, kernel, failing
+):
+    fault = Faulty(kernel, torch.bfloat16, 1.03)
+    with fault, pytest.raises(SystemExit, match="more than rounding explains"):
+        ab(tmp_path / "ab", *TINY, *FEW_SHAPES, BFLOAT16)
+    report = report_of(tmp_path / "ab")
+    assert not report["agree"]
+    assert failing in failing_operators(report["agreement"])
+    assert report["agreement"]["gradients"]["verdict"] == "inconclusive"
+    assert re.search(f"{failing[1]} .* FAILS", capsys.readouterr().out)
+
+
+def test_comparisons_that_cannot_fail_are_no_pass(tmp_path, monkeypatch):
+    monkeypatch.setattr(agreement, "_rounding", lambda workload: 1.5)
+    with pytest.raises(SystemExit, match=r"too large .* to tell whether the backends agree"):
+        ab(tmp_path / "ab", *TINY, *FEW_SHAPES, BFLOAT16)
+    assert not report_of(tmp_path / "ab")["agree"]
+
+
+class Bfloat16Kernels(TorchDispatchMode):
+    """Collects the names of the kernels whose first result is computed from bfloat16 values."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        first = result[0] if isinstance(result, tuple) else result
+        ours = func.namespace == "fusedet" and args[0].dtype == torch.bfloat16
+        if ours and first is not None and first.is_floating_point() and first.numel():
+            self.names.add(func.overloadpacket.__name__)
+        return result
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ["ssd_resnet_spp", "ssd_mobile"])
+def test_each_bfloat16_kernel_is_caught_if_it_is_wrong(monkeypatch, device, entry):
+    small = ("data.image_size=64", "data.batch_size=4", f"trainer.accelerator={device.type}")
+    workload = workload_of(monkeypatch, f"model={entry}", *small, BFLOAT16)
+    with Bfloat16Kernels() as kernels:
+        assert all(row["passes"] for row in agreement.compare(workload).values())
+    assert len(kernels.names) >= 8
+    missed = []
+    for name in sorted(kernels.names):
+        with Faulty(name, torch.bfloat16, 1.03):
+            missed += [name] * (not failing_operators(agreement.compare(workload)))
+    assert missed == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("entry", options("model"))
+def test_no_zoo_entry_raises_a_false_alarm(monkeypatch, device, entry, precision):
+    small = ("data.image_size=96", "data.batch_size=4", f"trainer.accelerator={device.type}")
+    workload = workload_of(monkeypatch, f"model={entry}", *small, f"trainer.precision={precision}")
+    for row in agreement.compare(workload).values():
+        assert row["passes"]
+        assert {calls["verdict"] for calls in row["calls"].values()} == {"ok"}
 
 
 @pytest.mark.parametrize(

@@ -21,10 +21,11 @@ _ERRORS = {
     "allowed_error": "Allowed error",
     "float64_difference": "In float64",
 }
+_VERDICTS = {"ok": "ok", "fails": "FAILS", "inconclusive": "inconclusive"}
 
 
 def main(arguments: Sequence[str]) -> None:
-    verdicts: list[bool] = []
+    unpassed: list[Mapping[str, Any]] = []
 
     def command(job: Job) -> float:
         run_dir, report = compare(job)
@@ -32,15 +33,53 @@ def main(arguments: Sequence[str]) -> None:
         say(f"\nWrote ab.json and ab.png to {run_dir}")
         if "trainings" in report:
             say(f"Curves  tensorboard --logdir {shlex.quote(str(run_dir))}")
-        verdicts.append(report["agree"])
+        unpassed.extend(row for row in report["agreement"].values() if not row["passes"])
         return float(report["train_step_speedup"])
 
     run_command("ab", arguments, command)
-    if not all(verdicts):
+    if any(
+        part["verdict"] == "fails" for row in unpassed for part in (row, *row["calls"].values())
+    ):
         sys.exit(
             "The backends differ by more than rounding explains. `fusedet doctor` checks each "
             "kernel, and ops=reference trains without them."
         )
+    if unpassed:
+        sys.exit(
+            "Rounding is too large in this precision to tell whether the backends agree. "
+            "Compare them with trainer.precision=32-true."
+        )
+
+
+def _print_agreement(rows: Mapping[str, Any]) -> None:
+    print_table(
+        ["Whole model", *_ERRORS.values(), ""],
+        (
+            [name.title(), *(f"{row[key]:.1e}" for key in _ERRORS), _VERDICTS[row["verdict"]]]
+            for name, row in rows.items()
+        ),
+    )
+    for name, row in rows.items():
+        if row["verdict"] == "inconclusive":
+            say(
+                f"Rounding explains an error of {row['allowed_error']:.0%} in the whole model's "
+                f"{name}, so that row is no evidence. The calls below decide."
+            )
+    print_table(
+        ["Call by call", "Operator", "Results", "Inconclusive", "Fused error", "Allowed error", ""],
+        (
+            [
+                "" if index else name.title(),
+                operator,
+                *(str(calls[key]) for key in ("results", "inconclusive")),
+                *(f"{calls[key]:.1e}" for key in ("fused_error", "allowed_error")),
+                _VERDICTS[calls["verdict"]],
+            ]
+            for name, row in rows.items()
+            for index, (operator, calls) in enumerate(row["calls"].items())
+        ),
+        names=2,
+    )
 
 
 def _print(report: Mapping[str, Any]) -> None:
@@ -68,17 +107,7 @@ def _print(report: Mapping[str, Any]) -> None:
         say(f"The share of a training step in which the GPU runs a kernel: {shares}.")
     if "compile" not in report["train_step"]["ms"]:
         say("torch.compile may be a faster peer. compile=true times it.")
-    print_table(
-        ["", *_ERRORS.values(), ""],
-        (
-            [
-                name.title(),
-                *(f"{row[key]:.1e}" for key in _ERRORS),
-                "ok" if row["passes"] else "FAILS",
-            ]
-            for name, row in report["agreement"].items()
-        ),
-    )
+    _print_agreement(report["agreement"])
     say(report["agreement_rule"])
     if operators := report.get("operators"):
         print_table(
