@@ -183,7 +183,7 @@ def test_a_faulty_kernel_fails_the_command(tmp_path, fault, failing):
 @pytest.mark.parametrize(
     ("kernel", "failing"),
     [
-        ("batch_norm_apply", ("loss", "basic_block")),
+        pytest.param("batch_norm_apply", ("loss", "basic_block"), marks=pytest.mark.slow),
         ("max_pool_grad_input", ("gradients", "batch_norm_relu_pool")),
     ],
 )
@@ -200,6 +200,7 @@ def test_a_kernel_that_is_wrong_only_in_bfloat16_fails_the_command(
     assert re.search(f"{failing[1]} .* FAILS", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_comparisons_that_cannot_fail_are_no_pass(tmp_path, monkeypatch):
     monkeypatch.setattr(agreement, "_rounding", lambda workload: 1.5)
     with pytest.raises(SystemExit, match=r"too large .* to tell whether the backends agree"):
