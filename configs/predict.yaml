@@ -7,7 +7,7 @@ defaults:
 ckpt: null
 source: null # an image, a video, a folder or a glob; null takes the split of the checkpoint's data
 split: val # val, test or train
-score_threshold: null # null is 0.25, or with labels the one that had the best F1 on val
+score_threshold: null # null is the one that had the best F1 on val
 classes: null # [cat,dog] finds only these
 nms_iou: null # the overlap above which the weaker of two boxes goes; null is the checkpoint's
 every: 1 # take every Nth frame of a video

@@ -19,4 +19,5 @@ run_dir: null # a new or empty folder; null makes a dated one under runs/
 resume: null # the folder of a run to continue
 teacher: null # a detector's checkpoint or run, to learn from beside the labels
 follow_data: false # choose the settings marked auto from the training set, as tuned recipes do
+folds: null # cross-validate: train this many runs, each with another part of the images held out
 patience: null # stop after this many validations without a better mAP

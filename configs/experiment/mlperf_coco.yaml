@@ -17,4 +17,4 @@ optim:
 trainer:
   max_epochs: 64
   gradient_clip_val: null
-  check_val_every_n_epoch: 5
+  check_val_every_n_epoch: ${auto:5}

@@ -9,4 +9,4 @@ optim:
 
 trainer:
   max_epochs: ${auto:50}
-  check_val_every_n_epoch: 10
+  check_val_every_n_epoch: ${auto:10}

@@ -17,7 +17,7 @@ data:
 
 model:
   backbone:
-    frozen_stages: 1
+    frozen_stages: ${auto:1} # if their weights are pretrained
 
 optim:
   lr: 3.0e-3
@@ -27,4 +27,4 @@ optim:
 
 trainer:
   max_epochs: ${auto:60}
-  check_val_every_n_epoch: 5
+  check_val_every_n_epoch: ${auto:5}

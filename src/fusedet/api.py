@@ -78,7 +78,7 @@ def train(
 
 
 def evaluate(
-    model: StrPath,
+    model: StrPath | Sequence[StrPath],
     data: StrPath | Sequence[StrPath] | None = None,
     split: Literal["val", "test", "train"] = "val",
     run_dir: StrPath | None = None,
@@ -89,7 +89,8 @@ def evaluate(
     """Computes COCO's mAP, or a classifier's accuracy, and returns what metrics.json would hold.
 
     Args:
-        model: A checkpoint, a run's folder, or an exported ONNX or pt2 file.
+        model: A checkpoint, a run's folder, or an exported ONNX or pt2 file. A list of two is
+            compared on the same images, and gives what compare.json would hold.
         data: A folder of labelled images, or a list of them. The default is the checkpoint's.
         split: The split to score.
         run_dir: A new or empty folder for metrics, predictions and pictures. Without one, nothing
@@ -101,7 +102,7 @@ def evaluate(
     with _as_guest(verbose):
         values, changes = compose_job("eval", _joined(given, overrides)).for_checkpoint()
         if values["run_dir"] is None:
-            return evaluate_command.score(checked(EvalConfig, values), changes)[0]
+            return evaluate_command.score(checked(EvalConfig, values), changes).metrics
         return evaluate_command.evaluate(values, changes).metrics
 
 

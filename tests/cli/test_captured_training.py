@@ -128,7 +128,7 @@ TWO_PROCESSES = """
 import sys
 from fusedet import cli
 from fusedet.training.capture import step_graph
-from fusedet.training.tasks import base as task
+from fusedet.training import task
 from tests.standin.graphs import FakeCuda
 
 step_graph.PART_BYTES = 4000

@@ -22,6 +22,7 @@ def check(root, *overrides):
 def test_it_shows_what_was_understood_and_converts_it(tmp_path, capsys):
     root = tmp_path / "${my} data"
     ultralytics(root)
+    write(next(root.rglob("c.*g")), next(root.rglob("a.*g")).read_bytes())
     report, shown = check(root, "data.image_size=100"), capsys.readouterr().out
     assert re.search(r"\(images\) +2 +1", shown)
     assert re.search(r"cat +1 +0 +28 \(28-28\) +100%", shown)
@@ -60,7 +61,7 @@ def test_names_stay_text(tmp_path, capsys):
     root = tmp_path / "data"
     objects = [(name, CAT[1]) for name in ODD_NAMES]
     for split in ("train", "val"):
-        named = {image(root / split / f"\x1b[2J[red]{split}.jpg").name: objects}
+        named = {image(root / split / f"\x1b[2J[red]{split}.jpg", colour="grey").name: objects}
         write(
             root / split / "labels.json", coco_json(named, {n: i for i, n in enumerate(ODD_NAMES)})
         )

@@ -44,7 +44,9 @@ def test_predictions_are_in_original_pixels_under_the_data_sets_ids(tmp_path, tr
     again = evaluate(tmp_path / "again", *files, "voc07=true")
     assert scored["voc07"] > 0
     assert (again["map"], again["voc07"]) == pytest.approx((scored["map"], scored["voc07"]))
-    assert again["best_f1"] == pytest.approx(scored["best_f1"])
+    told = evaluate(tmp_path / "told", *files, f"score_threshold={scored['score_threshold']}")
+    for key in ("precision", "recall", "map_interval"):
+        assert told[key] == pytest.approx(scored[key], abs=1e-4)
     assert pictures_in(tmp_path / "again") == PICTURES - {"worst_images"}
 
 

@@ -92,7 +92,7 @@ def test_uncertainty_counts_the_close_calls(scores, expected):
     assert uncertainty(torch.tensor(scores), 0.4) == expected
 
 
-def test_the_threshold_is_that_of_the_best_f1_only_for_labels(tmp_path):
+def test_the_threshold_is_that_of_the_best_f1(tmp_path):
     content = torch.load(TRAINED)
     content["fusedet"]["metrics"]["best_f1"] = {"score_threshold": 0.03}
     torch.save(content, tmp_path / "a.ckpt")
@@ -102,7 +102,7 @@ def test_the_threshold_is_that_of_the_best_f1_only_for_labels(tmp_path):
     assert len(set(counts.values())) == 3
     for index, (ckpt, options, threshold) in enumerate(
         [
-            ("a.ckpt", {}, 0.25),
+            ("a.ckpt", {}, 0.03),
             ("a.ckpt", {"labels": "yolo"}, 0.03),
             ("a.ckpt", {"labels": "yolo", "score_threshold": 0.05}, 0.05),
             (TRAINED, {"labels": "yolo"}, 0.25),

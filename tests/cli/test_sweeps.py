@@ -36,7 +36,16 @@ def test_trials_are_ranked(tmp_path, capsys):
     swept = ("model=ssd_resnet,mine.yaml", "ops=fused,reference")
     fusedet("train", "-m", *swept, *TINY, *FEW_SHAPES, "run_dir=my sweep")
     rows = table_of(tmp_path / "my sweep")
-    assert list(rows[0]) == ["rank", "trial", "model", "ops", "map", "map50", "error"]
+    assert list(rows[0]) == [
+        "rank",
+        "trial",
+        "model",
+        "ops",
+        "map",
+        "map50",
+        "ties_with_best",
+        "error",
+    ]
     assert [row["rank"] for row in rows] == list("1234")
     assert [float(row["map"]) for row in rows] == sorted(
         (float(row["map"]) for row in rows), reverse=True

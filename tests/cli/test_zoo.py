@@ -60,7 +60,7 @@ def test_a_classifier_learns_class_folders_and_pretrains_a_detector(tmp_path, ca
     results = json.loads((tmp_path / "out" / "predictions.json").read_text())
     assert [f"/{result['category_name']}/" in result["file_name"] for result in results] == [
         True
-    ] * 12
+    ] * 8
 
     train(
         tmp_path / "detector",

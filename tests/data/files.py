@@ -1,7 +1,10 @@
 """Writing small data sets. Every image is 100 wide and 50 high unless a test says otherwise."""
 
+import itertools
 import json
+import zlib
 
+import numpy as np
 from PIL import Image
 
 CAT, DOG = ("cat", (10, 5, 30, 25)), ("dog", (50, 10, 90, 40))
@@ -14,9 +17,13 @@ def write(path, text):
     return path
 
 
-def image(path, size=(100, 50), colour="grey"):
+def image(path, size=(100, 50), colour=None):
+    """Of one colour, or else unlike any image of another name or folder."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size, colour).save(path)
+    below_the_test = itertools.takewhile(lambda part: part[:5] != "test_", path.parts[::-1])
+    rng = np.random.default_rng(zlib.crc32(ascii([path.name, *below_the_test]).encode()))
+    pattern = Image.fromarray(rng.integers(64, 192, (12, 12), dtype=np.uint8)).convert("RGB")
+    (pattern.resize(size) if colour is None else Image.new("RGB", size, colour)).save(path)
     return path
 
 

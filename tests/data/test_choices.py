@@ -100,7 +100,7 @@ def test_a_classifier_drops_the_images_of_other_classes(tmp_path):
 
 def test_copies_in_two_splits_are_found_under_any_name(tmp_path):
     roboflow_coco(tmp_path)
-    image(tmp_path / "train" / "a.jpg", colour="red")
+    write(next(tmp_path.rglob("c.jpg")), (tmp_path / "train" / "b.jpg").read_bytes())
     (shared,) = shared_images(read_folder(tmp_path).splits)
     assert (shared.path.name, shared.other_split, shared.other_path.name) == (
         "b.jpg",

@@ -7,7 +7,7 @@ from fusedet.data.reading import fixed_layouts
 from fusedet.data.reading.file_index import split_named
 from fusedet.data.reading.fixed_layouts import read_class_folders
 from fusedet.data.split_record import SplitRecord
-from fusedet.data.splitting import hold_out_validation
+from fusedet.data.splitting import Splitter
 from fusedet.errors import UserError
 from tests.data.files import CAT, DOG, coco_json, image, understood, voc_xml, write, yolo_text
 
@@ -284,7 +284,7 @@ def test_a_missing_validation_split_comes_out_of_train_and_not_test(tmp_path):
     first, second = read_folder(tmp_path), read_folder(tmp_path)
     second.splits["train"].reverse()
     for data in (first, second):
-        hold_out_validation(data, 0.2, SplitRecord())
+        Splitter(data, SplitRecord(), same_run=False).hold_out(0.2)
     stems = understood(first)
     assert stems == understood(second)
     assert (len(stems["train"].keys() - stems["val"].keys()), len(stems["val"])) == (9, 1)
@@ -298,7 +298,7 @@ def test_copies_of_a_photo_are_held_out_together(tmp_path, photos, copies, held_
         file = image(tmp_path / f"{index % photos}_jpg.rf.{index:032x}.jpg")
         write(file.with_suffix(".xml"), voc_xml([CAT]))
     data = read_folder(tmp_path)
-    hold_out_validation(data, 0.2, SplitRecord())
+    Splitter(data, SplitRecord(), same_run=False).hold_out(0.2)
     train, val = ([r.path.name[0] for r in data.splits[split]] for split in ("train", "val"))
     assert (len(val), len(set(val)), len(set(val) & set(train))) == held_out
 

@@ -112,10 +112,8 @@ def held_out(monkeypatch):
         truths = {name: SimpleNamespace(labels=np.array(own)) for name, own in labels.items()}
         records = [Record(Path(name), 1, 1, truth) for name, truth in truths.items()]
         data = DetectionData("", list("abcdef"), {"train": records})
-        images = {
-            s: [ImageKey("", n) for n in history if history[n] == s] for s in ("train", "val")
-        }
-        splitting.hold_out_validation(data, 0.2, SplitRecord(images))
+        keys = {s: [ImageKey("", n) for n in history if history[n] == s] for s in ("train", "val")}
+        splitting.Splitter(data, SplitRecord(keys), same_run=False).hold_out(0.2)
         return {str(record.path) for record in data.splits["val"]}
 
     return choose

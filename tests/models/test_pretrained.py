@@ -6,10 +6,13 @@ import safetensors.torch
 import torch
 import torchvision
 
+from fusedet.config.schema import RunConfig
+from fusedet.data.dataset import load_data
 from fusedet.errors import UserError
 from fusedet.models import build_detector, load_pretrained
 from fusedet.models.pretrained import started_at_random
-from tests.configs import compose
+from fusedet.training.assembly import new_model
+from tests.configs import FEW_SHAPES, compose
 from tests.deploy.checkpoints import saved
 
 
@@ -116,14 +119,6 @@ def test_a_larger_image_size_keeps_the_levels_that_the_checkpoint_has(tmp_path, 
     assert "learned fitted anchors" in caplog.text
 
 
-@pytest.mark.parametrize("stages", [1, 2])
-def test_freezing_a_stage_without_weights_is_warned_of(tmp_path, caplog, stages):
-    torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "a.pt")
-    model = model_of("ssd_resnet_dw", f"model.backbone.frozen_stages={stages}")
-    load_pretrained(model, str(tmp_path / "a.pt"))
-    assert ("stay random" in caplog.text) == (stages == 2)
-
-
 @pytest.mark.parametrize("parts", [("backbone",), ("backbone", "neck"), ("head",)])
 def test_a_file_loads_into_any_part_and_a_run_passes_that_on(tmp_path, parts):
     def pretrained(model):
@@ -139,3 +134,15 @@ def test_a_file_loads_into_any_part_and_a_run_passes_that_on(tmp_path, parts):
     run = saved(tmp_path / "a.ckpt", config, model.state_dict(), ["cat", "dog"])
     load_pretrained(tuned := model_of(), str(run), ["cat", "dog"])
     assert pretrained(tuned) == {"backbone", *parts}
+
+
+@pytest.mark.parametrize("auto", [[], ["model.backbone.frozen_stages"]], ids=["set", "auto"])
+def test_a_stage_without_weights_is_frozen_only_on_request(tmp_path, caplog, auto):
+    torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "a.pt")
+    keys = ("model.backbone.frozen_stages=2", f"model.pretrained={tmp_path / 'a.pt'}")
+    config = RunConfig(**compose("model=ssd_resnet_dw", *keys, *FEW_SHAPES))
+    model, stored, _ = new_model(config, load_data(config.data, ["train"], "detect"), auto=auto)
+    assert stored["backbone"]["frozen_stages"] == (1 if auto else 2)
+    assert ("stay random" in caplog.text) == (not auto)
+    assert not model.backbone.conv1.weight.requires_grad
+    assert torch.equal(model.backbone.conv1.weight, torch.load(tmp_path / "a.pt")["conv1.weight"])

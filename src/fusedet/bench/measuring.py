@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from scipy import special
 from torch import Tensor, nn
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
@@ -28,9 +28,6 @@ Step = Callable[[], object]
 _WARM_UP_CALLS = 2
 _CALLS_PER_GPU_SAMPLE = 20
 _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 30
-
-_CONFIDENCE = 0.95
-_STEPS = 100_000
 
 
 @dataclass(frozen=True)
@@ -185,12 +182,6 @@ def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> dict[st
     """The mean of `ours - theirs`, and the ends of Student's 95% interval. It needs two pairs."""
     gaps = [a - b for a, b in zip(ours, theirs, strict=True)]
     mean = statistics.fmean(gaps)
-    margin = _student_quantile(len(gaps) - 1) * statistics.stdev(gaps) / math.sqrt(len(gaps))
+    quantile = float(special.stdtrit(len(gaps) - 1, 0.975))
+    margin = quantile * statistics.stdev(gaps) / math.sqrt(len(gaps))
     return {"mean": mean, "low": mean - margin, "high": mean + margin}
-
-
-def _student_quantile(freedom: int) -> float:
-    # With t = sqrt(freedom) * tan(angle), the density is cos(angle)^(freedom - 1).
-    edges = np.linspace(0, math.pi / 2, _STEPS + 1)
-    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(_CONFIDENCE * mass[-1], mass, edges[1:]))

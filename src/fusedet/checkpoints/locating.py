@@ -1,5 +1,6 @@
 """Finding the checkpoint that a run's folder stands for, or a sweep's: its best trial's."""
 
+import itertools
 import json
 import math
 from pathlib import Path
@@ -62,7 +63,20 @@ def checkpoint_path(run_dir: Path, name: str) -> Path:
     return run_dir / "checkpoints" / f"{name}.ckpt"
 
 
+def fold_folder(run_dir: Path, number: int) -> Path:
+    return run_dir / f"fold_{number}"
+
+
+def fold_folders(run_dir: Path) -> list[Path]:
+    """The folders of a cross-validation's folds, as far as they have started."""
+    return list(
+        itertools.takewhile(Path.is_dir, (fold_folder(run_dir, n) for n in itertools.count(1)))
+    )
+
+
 def best_if_run(path: Path) -> Path:
     """The best checkpoint if `path` is a run's or a sweep's folder, and otherwise `path`."""
-    best = checkpoint_path(best_if_sweep(path), "best")
+    run_dir = best_if_sweep(path)
+    # Not the fold that scores best, which may only have the easiest images.
+    best = checkpoint_path(fold_folder(run_dir, 1) if fold_folders(run_dir) else run_dir, "best")
     return best if best.is_file() else path

@@ -46,6 +46,11 @@ class Checkpoint:
         size = self.config["data"]["image_size"]
         return (size, size) if isinstance(size, int) else (size[0], size[1])
 
+    @property
+    def score_threshold(self) -> float | None:
+        """The one with the best F1 on val. None if these weights found nothing there."""
+        return (self.metrics.get("best_f1") or {}).get("score_threshold")
+
     def load_into(self, model: nn.Module) -> None:
         try:
             model.load_state_dict(self.weights)
@@ -71,7 +76,10 @@ class Checkpoint:
 
     def packed_split(self) -> dict[str, Any]:
         """The entries about its data, for a file that is exported from it."""
-        entries = {"data_digest": self.data_digest, "split": self.split.packed()}
+        entries = {
+            "data_digest": self.data_digest,
+            "split": self.split.packed(with_appearances=False),
+        }
         return entries | ({"early_digest": self.early_split.digest} if self.early_split else {})
 
 

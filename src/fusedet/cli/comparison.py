@@ -8,10 +8,10 @@ from typing import Any
 from fusedet.bench.comparison.chart import amount, describe, timing_titles
 from fusedet.bench.measuring import Ratio
 from fusedet.cli.jobs import run_command
-from fusedet.cli.terminal import TITLES, print_table
+from fusedet.cli.terminal import print_table
 from fusedet.commands.ab import compare
 from fusedet.config.job import Job
-from fusedet.reports.console import say
+from fusedet.reports.console import TITLES, say
 
 _ERRORS = {
     "largest_difference": "Largest difference",

@@ -56,7 +56,11 @@ _EXAMPLES = {
     ],
     "check-data": ["model=ssd_resnet_plus data=my_photos"],
     "ab": ["model=ssd_resnet_plus", "ckpt=runs/first"],
-    "eval": ["ckpt=runs/first split=test", "ckpt=model.onnx data=other_photos"],
+    "eval": [
+        "ckpt=runs/first split=test",
+        "ckpt=model.onnx data=other_photos",
+        "'ckpt=[runs/first,runs/second]'",
+    ],
     "predict": ["ckpt=runs/first source=new_photos score_threshold=0.4"],
     "export": [
         "ckpt=runs/first",

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fusedet.checkpoints.locating import TRIAL_FILE, UNFINISHED, is_sweep, ranked_trials, read_trial
-from fusedet.cli.terminal import TITLES, print_table, quiet_libraries, set_up_console
+from fusedet.cli.terminal import print_table, quiet_libraries, set_up_console
 from fusedet.config.command_line import after_first_override, run_jobs
 from fusedet.config.job import Job
 from fusedet.errors import UserError, faults_explained
-from fusedet.reports.console import say
-from fusedet.runs.ranking import FIGURES, RANKING_FILE, write_ranking
+from fusedet.reports.console import TITLES, say
 from fusedet.runs.run_folder import choose_run_dir, command_line, is_follower, locked, write_json
+from fusedet.runs.scores import FIGURES, RANKING_FILE, write_ranking
 
 log = logging.getLogger(__name__)
 
@@ -156,22 +156,19 @@ def _report(sweep_dir: Path) -> list[str]:
     if not (rows := write_ranking(sweep_dir)):
         return []
     figures = [key for key in rows[0] if key in (*FIGURES, "score")]
-    swept = [key for key in rows[0] if key not in ("rank", "trial", "error", *figures)]
-    print_table(
-        ["Rank", "Trial", *swept, *(TITLES.get(key, "Score") for key in figures)],
-        (
-            [
-                str(
-                    row["rank"] or ("stopped" if row["error"] == UNFINISHED["error"] else "failed")
-                ),
-                row["trial"],
-                *(_short(row[key]) for key in swept),
-                *("-" if row[key] is None else f"{row[key]:.4f}" for key in figures),
-            ]
-            for row in rows
-        ),
-        names=2 + len(swept),
-    )
+    others = ("rank", "trial", "error", "ties_with_best", "images", "split_images", *figures)
+    swept = [key for key in rows[0] if key not in others]
+    titles = ["Rank", "Trial", *swept, *(TITLES.get(key, "Score") for key in figures)]
+    cells = []
+    for row in rows:
+        state = "stopped" if row["error"] == UNFINISHED["error"] else "failed"
+        rank = f"{row['rank'] or state}{'*' if row['ties_with_best'] and row['rank'] != 1 else ''}"
+        scores = ("-" if row[key] is None else f"{row[key]:.4f}" for key in figures)
+        cells.append([rank, row["trial"], *(_short(row[key]) for key in swept), *scores])
+        cells[-1] += ["{images} of {split_images}".format(**row)] if row.get("images") else []
+    print_table([*titles, *["Images scored"] * ("images" in rows[0])], cells, names=2 + len(swept))
+    if any(row["ties_with_best"] for row in rows[1:]):
+        say("* It cannot be told from the best: the 95% interval of the difference includes 0.")
     say(f"\nWrote {sweep_dir / RANKING_FILE}")
     if any(sweep_dir.glob("*/events.out.tfevents.*")):
         quoted = shlex.quote(str(sweep_dir))

@@ -4,7 +4,7 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import rich
@@ -13,12 +13,9 @@ from rich.text import Text
 
 from fusedet.errors import printable
 from fusedet.metrics.mistakes import SIZES
-from fusedet.reports.console import print_messages, say
+from fusedet.reports.console import TITLES, print_messages, remarks, say
 
 log = logging.getLogger("fusedet")
-
-TITLES = {"map": "mAP", "map50": "mAP50", "voc07": "VOC07 AP", "top1": "Top-1"}
-TITLES |= {"precision": "Precision", "recall": "Recall"}
 
 
 def set_up_console() -> None:
@@ -53,6 +50,33 @@ def print_per_class(metrics: Mapping[str, Any]) -> None:
     total = sum(row[counted] for row in metrics["per_class"].values())
     table.add_row("all", str(total), *(_figure(metrics[key]) for key in figures), style="bold")
     rich.get_console().print(table)
+    for line in remarks(metrics):
+        say(line)
+
+
+def print_comparison(comparison: Mapping[str, Any]) -> None:
+    first, second = comparison["models"]
+    figures = [key for key in TITLES if f"{key}_difference" in comparison]
+
+    def cells(row: Mapping[str, Any], a: Mapping[str, Any], b: Mapping[str, Any]) -> Iterator[str]:
+        for key in figures:
+            low, high = row[f"{key}_interval"] or (0, 0)
+            yield from (_figure(a[key]), _figure(b[key]))
+            yield f"{row[f'{key}_difference']:+.3f} ({low:+.3f}, {high:+.3f})"
+
+    rows = [
+        [name, *cells(row, first["per_class"][name], second["per_class"][name])]
+        for name, row in comparison["per_class"].items()
+    ]
+    titles = (text for key in figures for text in (f"A: {TITLES[key]}", "B", "B - A (95%)"))
+    print_table(["Class", *titles], [*rows, ["all", *cells(comparison, first, second)]])
+    for letter, path, metrics in zip("AB", comparison["ckpt"], (first, second), strict=True):
+        say(" ".join([f"{letter} is {path}.", *remarks(metrics)]))
+    low, high = comparison[f"{figures[0]}_interval"] or (0, 0)
+    verdict = (
+        "B is better" if low > 0 else "A is better" if high < 0 else "Neither is clearly better"
+    )
+    say(f"{verdict} in {TITLES[figures[0]]}, on these {comparison['images']:,} images.", "bold")
 
 
 def print_coco_figures(figures: Mapping[str, float | None]) -> None:

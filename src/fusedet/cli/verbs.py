@@ -11,8 +11,8 @@ from typing import Any
 
 from fusedet.cli.jobs import run_command
 from fusedet.cli.terminal import (
-    TITLES,
     print_coco_figures,
+    print_comparison,
     print_errors,
     print_per_class,
     print_table,
@@ -21,7 +21,7 @@ from fusedet.commands.prelabel import FRAMES_FOLDER, LABELS_FOLDER, REVIEW_FILE
 from fusedet.config.arguments import quote_names
 from fusedet.config.job import Job
 from fusedet.data.reading.file_index import DRAWN_FOLDER
-from fusedet.reports.console import say
+from fusedet.reports.console import TITLES, say
 from fusedet.reports.page import REPORT_FILE
 from fusedet.runs.run_folder import command_line
 from fusedet.training.allocator import keep_freed_memory
@@ -44,14 +44,26 @@ def train(job: Job) -> float:
     if job.on_cpu:
         keep_freed_memory()
     outcome = command.train(job)
-    say(f"\nBest epoch: {outcome.metrics['epoch']}, on the {outcome.metrics['ops']} backend.")
+    if folds := outcome.metrics.get("folds"):
+        keys = [key for key in TITLES if key in folds[0]]
+        rows = (
+            [str(n), f"{fold['images']:,}", str(fold["epoch"]), *(f"{fold[k]:.3f}" for k in keys)]
+            for n, fold in enumerate(folds, start=1)
+        )
+        print_table(["Fold", "Images", "Best epoch", *(TITLES[key] for key in keys)], rows)
+        say("\nThe means of the folds:")
+    else:
+        say(f"\nBest epoch: {outcome.metrics['epoch']}, on the {outcome.metrics['ops']} backend.")
     print_per_class(outcome.metrics)
     say()
     if (report := outcome.run_dir / REPORT_FILE).is_file():
         say(f"Report    {report}")
     say(f"Metrics   {outcome.run_dir / 'metrics.json'}")
     say(f"Curves    tensorboard --logdir {shlex.quote(str(outcome.run_dir))}")
-    say(f"Evaluate  {command_line('eval', f'ckpt={outcome.best}')}")
+    if folds:
+        say(f"Audit     {command_line('audit', f'ckpt={outcome.run_dir}')}")
+    else:
+        say(f"Evaluate  {command_line('eval', f'ckpt={outcome.best}')}")
     return outcome.score
 
 
@@ -61,11 +73,14 @@ def evaluate(job: Job) -> float:
     if job.on_cpu:
         keep_freed_memory()
     outcome = command.evaluate(*job.for_checkpoint())
-    say()
-    if "coco" in outcome.metrics:
-        print_coco_figures(outcome.metrics["coco"])
+    if "models" in outcome.metrics:
+        print_comparison(outcome.metrics)
+    else:
         say()
-    print_per_class(outcome.metrics)
+        if "coco" in outcome.metrics:
+            print_coco_figures(outcome.metrics["coco"])
+            say()
+        print_per_class(outcome.metrics)
     if best := outcome.metrics.get("best_f1"):
         say(
             f"\nBest F1: {best['f1']:.3f} at score_threshold={best['score_threshold']} "
@@ -112,13 +127,15 @@ def export(job: Job) -> float:
     megabytes = path.stat().st_size / 1e6
     others = " and metadata.json"
     if (report := path.with_name(INT8_FILE)).is_file():
-        _print_comparison(json.loads(report.read_bytes()))
+        _print_int8(json.loads(report.read_bytes()))
         others = f", {INT8_FILE}{others}"
     say(f"\nWrote {path.name} ({megabytes:.1f} MB){others} to {path.parent}")
     return megabytes
 
 
-def _print_comparison(report: Mapping[str, Any]) -> None:
+def _print_int8(report: Mapping[str, Any]) -> None:
+    if not report["layers"]["int8"]:  # The export has said so.
+        return
     plain, small = report["float32"], report["int8"]
     keys = [key for key in TITLES if key in plain]
     rows = (

@@ -76,7 +76,7 @@ def compare(job: Job) -> tuple[Path, dict[str, Any]]:
         training = Job(with_overrides(values, overrides), {})
     with new_run(asked.run_dir) as make_folder, ops.backend("fused"):
         config, data = resolve(training, {"train", asked.split if stored else "val"}, scored=stored)
-        workload, classes = _workload(asked, config, data, stored, training.fits_batch_size)
+        workload, classes = _workload(asked, config, data, stored, training)
         run_dir = make_folder()
         report: dict[str, Any] = {"setup": _setup(workload, classes)}
         _time_steps(workload, asked, report)
@@ -94,7 +94,7 @@ def compare(job: Job) -> tuple[Path, dict[str, Any]]:
             chart.draw(report, file)
         # The extras can take long, and what is known by then must not be lost with them.
         write_json(run_dir / "ab.json", report)
-        for key, result in _extras(workload, asked, overrides, run_dir):
+        for key, result in _extras(workload, asked, overrides, training.auto, run_dir):
             report[key] = result
             write_json(run_dir / "ab.json", report)
     return run_dir, report
@@ -120,7 +120,7 @@ def _workload(
     config: RunConfig,
     data: DetectionData,
     stored: Checkpoint | None,
-    automatic: bool,
+    job: Job,
 ) -> tuple[Workload, int]:
     trainer = make_trainer(config.trainer)
     if trainer.world_size > 1:
@@ -138,12 +138,12 @@ def _workload(
                 *classes,
                 *(f"unseen {index}" for index in range(len(classes), asked.classes)),
             ]
-        model = new_model(config, replace(data, classes=classes))[0]
+        model = new_model(config, replace(data, classes=classes), auto=job.auto)[0]
     if asked.torchvision and not isinstance(getattr(model, "loss", None), MultiBoxLoss):
         raise UserError(
             "torchvision=true compares SSD's loss, so it needs a detector with model/loss=multibox."
         )
-    if automatic:
+    if job.fits_batch_size:
         config = config.replaced(
             {"data.batch_size": choose_batch_size(config, trainer, data, model)}
         )
@@ -199,6 +199,7 @@ def _extras(
     workload: Workload,
     asked: AbConfig,
     overrides: Mapping[str, Any],
+    auto: frozenset[str],
     run_dir: Path,
 ) -> Iterator[tuple[str, Any]]:
     training = workload.config.stored({})
@@ -215,7 +216,9 @@ def _extras(
             {backend: end_to_end.measure(workload, backend, asked.rounds) for backend in BACKENDS},
         )
     if asked.trainings:
-        yield from _paired_trainings(training, asked.seeds, workload.task.headline, run_dir)
+        yield from _paired_trainings(
+            Job(training, {}, auto), asked.seeds, workload.task.headline, run_dir
+        )
     if asked.ckpt:
         scoring = {"ckpt": asked.ckpt, "split": asked.split, "trainer": training["trainer"]}
         changes = {k: v for k, v in overrides.items() if k.startswith(("data.", "model."))}
@@ -228,17 +231,17 @@ def _extras(
 
 
 def _paired_trainings(
-    training: Mapping[str, Any], pairs: int, figures: Collection[str], run_dir: Path
+    job: Job, pairs: int, figures: Collection[str], run_dir: Path
 ) -> Iterator[tuple[str, Any]]:
     """Trains both backends from each seed, which fixes start and data, and reports each pair."""
     scores: dict[str, dict[str, list[float]]] = {b: {key: [] for key in figures} for b in BACKENDS}
-    seeds = range(training["seed"], training["seed"] + pairs)
+    seeds = range(job.values["seed"], job.values["seed"] + pairs)
     for done, seed in enumerate(seeds, start=1):
         for backend in BACKENDS:
             log.info("\nTraining on the %s backend, from seed %d.", backend, seed)
             folder = run_dir / (backend if pairs == 1 else f"{backend}_{seed}")
             own = {"ops": backend, "seed": seed, "run_dir": str(folder)}
-            metrics = train(Job({**training, **own}, {})).metrics
+            metrics = train(replace(job, values=job.values | own)).metrics
             for key in figures:
                 scores[backend][key].append(metrics[key])
         yield "trainings", {b: {key: fmean(scores[b][key]) for key in figures} for b in BACKENDS}

@@ -1,7 +1,8 @@
 """`audit`: finding the labels that a trained model contradicts."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 from pydantic import NonNegativeInt
 
 from fusedet import ops
+from fusedet.checkpoints.locating import best_if_sweep, fold_folders
 from fusedet.commands.opening import LoadedModel, open_checkpoint
 from fusedet.data import DetectionData, Record
 from fusedet.data.records import SPLITS, short_names
@@ -59,12 +61,15 @@ class _Image(NamedTuple):
 def audit(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> AuditRun:
     """Ranks the likely faults in the labels of every split, and writes them to `run_dir`.
 
+    After `folds=K`, each image is judged by the model that was not trained on it.
+
     Args:
         values: The keys of `AuditConfig`.
         overrides: Dotted keys of the model's stored config.
     """
     config = checked(AuditConfig, values)
-    default = beside_model(config.ckpt, "audit")
+    folds = fold_folders(best_if_sweep(Path(config.ckpt).expanduser())) if config.ckpt else []
+    default = folds[0].with_name("audit") if folds else beside_model(config.ckpt, "audit")
     with new_run(config.run_dir, default) as make_folder, ops.backend(config.ops):
         trained = open_checkpoint(config.ckpt, overrides, config.device, config.tile)
         if trained.predictor.model.task != "detect":
@@ -75,7 +80,12 @@ def audit(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> AuditRun:
         data = trained.read_splits(None)
         trained.check_classes(data.classes, "their labels are not checked")
         run_dir = make_folder()
-        images = _detect(trained, data)
+        held_out: dict[Path, _Image] = {}
+        for folder in folds[1:]:
+            other = open_checkpoint(str(folder), overrides, config.device, config.tile)
+            judged = _detect(other, other.read_split("val"), ["val"], held_out)
+            held_out |= {image.record.path: image for image in judged}
+        images = [*_detect(trained, data, SPLITS, held_out), *held_out.values()]
         _report_agreement(images)
         truths, found = [image.truth for image in images], [image.found for image in images]
         faults = find_faults(truths, found, len(data.classes))
@@ -89,11 +99,16 @@ def audit(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> AuditRun:
     return AuditRun(run_dir, findings, [names[fault.image] for fault in faults])
 
 
-def _detect(trained: LoadedModel, data: DetectionData) -> list[_Image]:
+def _detect(
+    trained: LoadedModel, data: DetectionData, splits: Sequence[str], done: Collection[Path]
+) -> list[_Image]:
+    """The model's detections on the images of these splits that are not `done`."""
+    pending = {split: [r for r in own if r.path not in done] for split, own in data.splits.items()}
+    data = replace(data, splits=pending)
     predictor, images = trained.predictor, []
     known = [label for label, name in enumerate(data.classes) if name in predictor.classes]
     with progress_bar(show=True) as bar:
-        for split in (split for split in SPLITS if split in data.splits):
+        for split in (split for split in splits if pending.get(split)):
             evaluator = DetectionEvaluator(predictor.classes, predictor.framing, data, split)
             task = bar.add_task(f"Checking {split}", note="")
             outputs = evaluator.run_split(predictor, partial(bar.track, task_id=task))
@@ -118,7 +133,7 @@ def _report_agreement(images: Sequence[_Image]) -> None:
     if held_out and f1.get("train", 0) > max(held_out) + _MEMORISED_GAP:
         log.warning(
             "Warning: the model seems to have memorised its training labels, and will repeat "
-            "their faults. For those, audit a short run: train with trainer.max_epochs=15."
+            "their faults. For those, audit a run with folds=3, or a short one."
         )
     elif max(f1.values()) < _WEAK_F1:
         log.warning("Warning: most findings will be this weak model's own mistakes. Train longer.")

@@ -3,38 +3,42 @@
 import itertools
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import ConfigDict, NonNegativeFloat, NonNegativeInt
 
 from fusedet import gpus, ops
-from fusedet.commands.opening import check_changeable, open_checkpoint
+from fusedet.commands.opening import LoadedModel, check_changeable, open_checkpoint
 from fusedet.config.schema import EvalConfig, autocast_dtype
+from fusedet.data import DetectionData
 from fusedet.data.coco_json import read_results
+from fusedet.data.dataset import seen_by
 from fusedet.data.loading.batches import EpochSampler, Samples
 from fusedet.data.loading.loader import batches_within, make_loader
-from fusedet.deploy.evaluator import EVALUATORS, DetectionEvaluator
+from fusedet.deploy.evaluator import EVALUATORS, Analysis, DetectionEvaluator, Evaluator
 from fusedet.deploy.exported_model import format_of
 from fusedet.detection import Detections, GroundTruth
 from fusedet.errors import UserError
 from fusedet.metrics.average_precision import coco_metrics, voc07_average_precision
-from fusedet.metrics.caps import report_max_dets
+from fusedet.metrics.caps import raise_caps, report_max_dets
+from fusedet.metrics.intervals import add_intervals, compare_scores, map_estimates
 from fusedet.metrics.matching import ImageMatches
 from fusedet.metrics.mistakes import error_breakdown
 from fusedet.metrics.precision_recall import analyse_detections
 from fusedet.reports import page
 from fusedet.reports.console import progress_bar
-from fusedet.reports.mistake_sections import mistake_sections
+from fusedet.reports.mistake_sections import differing_photos, mistake_sections
 from fusedet.runs.growing_results import GrowingResults
 from fusedet.runs.run_folder import Run, beside_model, is_follower, new_run, write_json
+from fusedet.runs.scores import write_metrics
 from fusedet.settings import Settings, checked
 
 log = logging.getLogger(__name__)
 
-WriteReport = Callable[[Path], None]
 KeepResults = Callable[[list[dict[str, Any]]], None]
 
 
@@ -65,62 +69,143 @@ class _Placement(Settings):
         return self.accelerator
 
 
+class Scoring(NamedTuple):
+    """What `eval` has found, before it is written."""
+
+    metrics: dict[str, Any]
+    write: Callable[[Path], None]
+    """Writes it to a folder."""
+
+
+class _ModelRun(NamedTuple):
+    evaluator: Evaluator
+    outputs: dict[int, Any]
+    metrics: dict[str, Any]
+    analysis: Analysis
+
+
 def evaluate(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Run:
-    """Scores a model, and writes the metrics, the predictions and the pictures to `run_dir`.
+    """Scores a model or compares two, and writes the figures and the pictures to `run_dir`.
 
     Args:
         values: The keys of `EvalConfig`.
         overrides: Dotted keys of the model's stored config.
     """
     config = checked(EvalConfig, values)
-    default = beside_model(config.ckpt, "eval")
+    ckpt = config.ckpt
+    default = (
+        beside_model(ckpt[1], "compare") if isinstance(ckpt, list) else beside_model(ckpt, "eval")
+    )
     with new_run(config.run_dir, default) as make_folder, GrowingResults(make_folder) as files:
         keep = None if is_follower() else partial(files.add, "predictions.json")
-        metrics, write_report = score(config, overrides, keep)
+        metrics, write = score(config, overrides, keep)
         run_dir = make_folder() if is_follower() else files.folder
         if not is_follower():
-            write_json(run_dir / "metrics.json", metrics)
-            write_report(run_dir)
-    return Run(run_dir, metrics, metrics["map"] if "map" in metrics else metrics["top1"])
+            write(run_dir)
+    keys = ("map", "top1", "map_difference", "top1_difference")
+    return Run(run_dir, metrics, next(metrics[key] for key in keys if key in metrics))
 
 
 def score(
     config: EvalConfig, overrides: Mapping[str, Any], keep: KeepResults | None = None
-) -> tuple[dict[str, Any], WriteReport]:
-    """The metrics, and a function that writes the other files to a folder.
-
-    With `keep`, predictions.json is not among those: its rows go to `keep`, batch by batch.
-    """
+) -> Scoring:
+    """Does what `evaluate` does, but writes nothing. `keep` gets each batch's predictions."""
     check_changeable(overrides)
-    if config.ckpt:
-        with ops.backend(config.ops):
-            return _score_model(config, config.ckpt, overrides, keep)
+    with ops.backend(config.ops):
+        if isinstance(config.ckpt, list):
+            return _compare(config, [_open(config, ckpt, overrides) for ckpt in config.ckpt])
+        if config.ckpt:
+            return _score_model(config, _open(config, config.ckpt, overrides), keep)
+    return _score_file(config)
+
+
+def _score_file(config: EvalConfig) -> Scoring:
     files = (Path(name or "").expanduser() for name in (config.predictions, config.annotations))
     truths, detections, classes = read_results(*files)
     metrics = coco_metrics(truths, detections, classes, config.max_dets) | {"ops": None}
-    matches = _match(metrics, truths, detections, config)
+    matches = analyse_detections(metrics, truths, detections, config.score_threshold)
+    estimates = map_estimates(matches, range(len(matches)), metrics)
+    add_intervals(metrics, DetectionEvaluator.headline, estimates)
+    _add_details(metrics, matches, truths, detections, config)
 
-    def write_report(folder: Path) -> None:
+    def write(folder: Path) -> None:
+        write_json(folder / "metrics.json", metrics)
         sections = mistake_sections(matches, metrics, pictures=folder)
         page.write_page(folder, metrics, summary=config.predictions, **sections)
 
-    return metrics, write_report
+    return Scoring(metrics, write)
 
 
-def _score_model(
-    config: EvalConfig, ckpt: str, overrides: Mapping[str, Any], keep: KeepResults | None
-) -> tuple[dict[str, Any], WriteReport]:
+def _score_model(config: EvalConfig, loaded: LoadedModel, keep: KeepResults | None) -> Scoring:
+    evaluator, outputs, metrics, analysis = _run(
+        config, loaded, loaded.read_split(config.split), keep
+    )
+    records = [evaluator.records[index] for index in outputs]
+    if isinstance(evaluator, DetectionEvaluator):
+        found = list(evaluator.detections(outputs).values())
+        _add_details(metrics, analysis.results, [r.truth for r in records], found, config)
+
+    def write(folder: Path) -> None:
+        write_metrics(folder, metrics, analysis.estimates)
+        sections = mistake_sections(analysis.results, metrics, records, folder)
+        summary = f"{loaded.stored.path}, on {len(records):,} {config.split} images."
+        page.write_page(folder, metrics, summary=summary, **sections)
+
+    return Scoring(metrics, write)
+
+
+def _compare(config: EvalConfig, models: Sequence[LoadedModel]) -> Scoring:
+    """Scores two models on the first one's images, less those that only one of them has seen."""
+    first, second = models
+    if first.predictor.model.task != second.predictor.model.task:
+        raise UserError("ckpt names a detector and a classifier. Compare two of one kind.")
+    data = first.read_split(config.split)
+    unfair = data.leaked ^ seen_by(second.stored, data, first.data_config)
+    if not (records := [r for r in data.splits[config.split] if r.path not in unfair]):
+        raise UserError(
+            f"Only one of the two models was trained on these {config.split} images, or on ones "
+            "like them. Compare them on images that are new to both, with data=PATH or split=test."
+        )
+    if left_out := len(data.splits[config.split]) - len(records):
+        log.warning("%d images are left out, since only one of the models has seen them.", left_out)
+    data = replace(data, splits=data.splits | {config.split: records})
+    raise_caps(second.predictor.model, [record.truth for record in records], second.fixed_keys)
+    batches = {"batch_size": first.data_config.batch_size}  # which a limit on them counts in
+    models = [first, second._replace(data_config=second.data_config.replaced(batches))]
+    runs = [_run(config, model, data, None) for model in models]
+    paths = [str(model.stored.path) for model in models]
+    comparison = compare_scores([run.metrics for run in runs], [r.analysis.estimates for r in runs])
+    comparison |= {"ckpt": paths, "split": config.split, "left_out": left_out}
+
+    def write(folder: Path) -> None:
+        write_json(folder / "compare.json", comparison)
+        results = [run.analysis.results for run in runs]
+        page.write_comparison(folder, comparison, differing_photos(results, comparison, records))
+
+    return Scoring(comparison, write)
+
+
+def _open(config: EvalConfig, ckpt: str, overrides: Mapping[str, Any]) -> LoadedModel:
     placement = checked(_Placement, config.trainer.model_dump(), "trainer")
     if placement.limit_val_batches == 0:
         raise UserError("trainer.limit_val_batches=0 scores nothing. Raise it.")
     loaded = open_checkpoint(ckpt, overrides, placement.device(), config.tile)
-    predictor, exported = loaded.predictor, format_of(loaded.stored.path)
-    device, precision = predictor.device, placement.precision
+    _check_detector_keys(config, loaded.predictor.model, loaded.stored.path)
+    return loaded
+
+
+def _run(
+    config: EvalConfig, loaded: LoadedModel, data: DetectionData, keep: KeepResults | None
+) -> _ModelRun:
+    placement, predictor = _Placement(**config.trainer.model_dump()), loaded.predictor
+    device, precision, exported = (
+        predictor.device,
+        placement.precision,
+        format_of(loaded.stored.path),
+    )
     if exported or precision == "auto":  # A file computes as it was exported.
         precision = gpus.fastest_precision([device.index]) if device.type == "cuda" else "32-true"
     dtype = autocast_dtype(precision)
-    _check_detector_keys(config, predictor.model, loaded.stored.path)
-    data = loaded.read_split(config.split)
     loaded.check_classes(data.classes)
     evaluator = EVALUATORS[predictor.model.task](
         predictor.classes, predictor.framing, data, config.split
@@ -132,7 +217,6 @@ def _score_model(
     count = batches_within(placement.limit_val_batches, len(loader), "limit_val_batches")
     backend = exported or ops.resolve_backend(device)
     log.info("Operators: %s, on %s in %s.", backend, device.type, precision)
-
     with (
         progress_bar(placement.enable_progress_bar) as bar,
         torch.autocast(device.type, dtype, dtype is not None),
@@ -145,21 +229,14 @@ def _score_model(
         evaluator.max_dets = config.max_dets
     metrics = evaluator.metrics(outputs) | {"ops": backend, "split": config.split}
     metrics["fallbacks"] = ops.fallbacks(device)
-    records = [evaluator.records[index] for index in outputs]
-    if isinstance(evaluator, DetectionEvaluator):
-        found = list(evaluator.detections(outputs).values())
-        results = _match(metrics, [record.truth for record in records], found, config)
-    else:
-        results = evaluator.analyse(outputs, metrics)
-
-    def write_report(folder: Path) -> None:
-        if keep is None:
-            write_json(folder / "predictions.json", evaluator.results(outputs), indent=None)
-        sections = mistake_sections(results, metrics, records, folder)
-        summary = f"{loaded.stored.path}, on {len(records):,} {config.split} images."
-        page.write_page(folder, metrics, summary=summary, **sections)
-
-    return metrics, write_report
+    threshold = config.score_threshold
+    # Only a model that has none may choose its threshold here, and never on the test split.
+    if threshold is None and (loaded.stored.score_threshold is not None or config.split == "test"):
+        threshold = predictor.score_threshold
+    analysis = evaluator.analyse(outputs, metrics, threshold)
+    if config.split == "test":
+        metrics.pop("best_f1", None)
+    return _ModelRun(evaluator, outputs, metrics, analysis)
 
 
 def _check_detector_keys(config: EvalConfig, model: Any, path: Path) -> None:
@@ -176,15 +253,15 @@ def _check_detector_keys(config: EvalConfig, model: Any, path: Path) -> None:
         )
 
 
-def _match(
+def _add_details(
     metrics: dict[str, Any],
+    matches: Sequence[ImageMatches],
     truths: Sequence[GroundTruth],
     detections: Sequence[Detections],
     config: EvalConfig,
-) -> list[ImageMatches]:
-    """Matches each image's boxes, and adds to `metrics` what validation does not compute."""
+) -> None:
+    """Adds to a detector's `metrics` what validation does not compute."""
     report_max_dets(metrics)
-    matches = analyse_detections(metrics, truths, detections, config.score_threshold)
     threshold = metrics["score_threshold"]
     metrics["errors"] = error_breakdown([image.above(threshold) for image in matches])
     if config.voc07:
@@ -194,4 +271,3 @@ def _match(
             row["voc07"] = figure
         defined = [figure for figure in scores if figure is not None]
         metrics["voc07"] = sum(defined) / max(1, len(defined))
-    return matches

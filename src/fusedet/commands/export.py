@@ -66,7 +66,8 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
         content, metadata, report = exported.content, exported.metadata, None
         if quantised and data:
             content, report = to_int8(content, trained.predictor, data, config.calibration_images)
-            metadata = metadata | {"precision": "int8"}
+            if report["layers"]["int8"]:
+                metadata = metadata | {"precision": "int8"}
         run_dir = make_folder()
     path = run_dir / f"model.{config.format}"
     with replaced_atomically(path) as file:

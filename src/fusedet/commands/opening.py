@@ -109,7 +109,9 @@ def open_checkpoint(
             stored.config["data"]["root"] = data_config.absolute_root
         model.set_postprocess(values["model"]["postprocess"])
         log.info("Model: %s, at %dx%d px.", stored.path, *stored.image_size)
-    predictor = Predictor(model, stored.classes, data_config.framing, device)
+    predictor = Predictor(
+        model, stored.classes, data_config.framing, device, stored.score_threshold
+    )
     if data_config.tile:
         log.info("Tiles: %dx%d px.", *(data_config.tile_size or data_config.image_size))
         if data_config.tile_size is None:

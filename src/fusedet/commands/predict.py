@@ -156,7 +156,16 @@ def _check_keys(
 def _threshold(config: PredictConfig, trained: LoadedModel) -> float:
     if config.score_threshold is not None:
         return config.score_threshold
-    return prelabel.labelling_threshold(trained.stored) if config.labels else SCORE_THRESHOLD
+    threshold = trained.predictor.score_threshold
+    if trained.stored.score_threshold is not None:
+        log.info("score_threshold=%s, which had the best F1 on val.", threshold)
+    elif trained.predictor.model.task == "detect":
+        log.warning(
+            "%s does not hold the threshold with the best F1, so score_threshold=%s. "
+            "`fusedet eval` finds the best one.",
+            *(trained.stored.path, threshold),
+        )
+    return threshold
 
 
 def _inference(predictor: Predictor, threshold: float, labelling: bool) -> Infer:

@@ -5,13 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from fusedet.checkpoints.reader import Checkpoint
 from fusedet.data import label_files
 from fusedet.data.label_files import LabelFormat, LabelledImage
 from fusedet.deploy.result import plain_values
 from fusedet.deploy.sources import Source, is_video
 from fusedet.detection.structures import Detections, Size
-from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.runs.growing_results import GrowingResults
 from fusedet.runs.run_folder import cannot_write, write_csv
 
@@ -20,19 +18,6 @@ log = logging.getLogger(__name__)
 LABELS_FOLDER, FRAMES_FOLDER, REVIEW_FILE = "labels", "images", "review.csv"
 NEAR_MISS = 0.5
 """Boxes down to this share of the threshold count toward an image's uncertainty."""
-
-
-def labelling_threshold(stored: Checkpoint) -> float:
-    """The threshold with the best F1 on val, or the usual one if the model's file lacks it."""
-    if best := stored.metrics.get("best_f1"):
-        log.info("score_threshold=%s, which had the best F1 on val.", best["score_threshold"])
-        return float(best["score_threshold"])
-    log.warning(
-        "%s does not hold the threshold with the best F1, so score_threshold=%s. "
-        "`fusedet eval` finds the best one.",
-        *(stored.path, SCORE_THRESHOLD),
-    )
-    return SCORE_THRESHOLD
 
 
 def uncertainty(scores: Tensor, threshold: float) -> float:

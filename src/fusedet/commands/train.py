@@ -1,8 +1,10 @@
 """`train`: from a config to a run's folder."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +12,21 @@ import lightning
 from lightning.pytorch.loggers import Logger
 
 from fusedet import ops
-from fusedet.checkpoints.locating import best_if_sweep
+from fusedet.checkpoints.locating import best_if_sweep, fold_folder, fold_folders
 from fusedet.checkpoints.reader import Checkpoint
 from fusedet.config.job import Job
 from fusedet.config.resolve import resolve
 from fusedet.config.schema import RunConfig
 from fusedet.data.config import MIN_IMAGE_SIDE
 from fusedet.data.loading.large_images import typical_view
-from fusedet.errors import config_section, faults_explained
+from fusedet.errors import UserError, config_section, faults_explained
 from fusedet.metrics.caps import CAP_KEYS, raise_caps
 from fusedet.nn import synchronize_norms
 from fusedet.reports.page import REPORT_FILE
 from fusedet.runs.history import record_command
-from fusedet.runs.ranking import rank_again
 from fusedet.runs.resuming import ResumePoint, resuming, write_config
 from fusedet.runs.run_folder import (
+    CONFIG_FILE,
     Run,
     RunLog,
     choose_run_dir,
@@ -32,8 +34,9 @@ from fusedet.runs.run_folder import (
     command_line,
     is_follower,
     locked,
-    write_json,
 )
+from fusedet.runs.scores import rank_again, summarise_folds
+from fusedet.settings import with_overrides
 from fusedet.training import loop
 from fusedet.training.assembly import check_operators, make_task, new_model
 from fusedet.training.batch_size import choose_batch_size
@@ -58,14 +61,55 @@ def train(
         callbacks: Further ones for Lightning.
         loggers: Further ones beside TensorBoard and the config's.
     """
+    run_one = partial(_train, callbacks=callbacks, loggers=loggers)
     if not (folder := job.values.get("resume")):
         if isinstance(asked := job.values.get("run_dir"), str):
             choose_run_dir(asked)  # for its error, before the data is read
-        return _train(job, None, callbacks, loggers)
+        return (run_one if job.values.get("folds") is None else partial(_folds, run_one))(job, None)
     with resuming(best_if_sweep(Path(folder).expanduser()), job.overrides) as (values, point):
-        run = _train(Job(values, {}, arguments=job.arguments), point, callbacks, loggers)
+        resumed = Job(values, {}, arguments=job.arguments)
+        if values.get("folds"):
+            run = _folds(run_one, replace(resumed, overrides=job.overrides), point)
+        else:
+            run = run_one(resumed, point)
+    whole, fold = run.dir.resolve().parent, values["data"].get("fold")
+    if fold and len(fold_folders(whole)) == fold[1] and (whole / "metrics.json").is_file():
+        summarise_folds(whole, fold[1])
     rank_again(run.dir, run.score)
     return run
+
+
+def _folds(
+    run_one: Callable[[Job, ResumePoint | None], Run], job: Job, resumed: ResumePoint | None
+) -> Run:
+    """Cross-validates: it trains each fold as a run of its own, and all with the same settings."""
+    with RunLog() as run_log, ExitStack() as stack:
+        values = job.values
+        if resumed is None:
+            config, data = resolve(job)
+            if make_trainer(config.trainer).world_size > 1:
+                raise UserError("folds trains on one device. Set trainer.devices=1.")
+            backbone = new_model(config, data, auto=job.auto)[1]["backbone"]
+            batch_size = job.values["data"]["batch_size"]  # which may be `auto`
+            values = config.stored({"model.backbone": backbone, "data.batch_size": batch_size})
+            run_dir = claim_run_dir(config.run_dir)
+            stack.enter_context(locked(run_dir))
+        else:
+            run_dir = resumed.run_dir
+        write_config(run_dir, values)
+        record_command(run_dir, job.arguments, resumed is not None)
+        run_log.write_to(run_dir)
+        for number in range(1, (count := values["folds"]) + 1):
+            log.info("\nFold %d of %d.", number, count)
+            if ((folder := fold_folder(run_dir, number)) / CONFIG_FILE).is_file():
+                with resuming(folder, job.overrides) as (stored, point):
+                    run_one(Job(stored, {}), point)
+            else:
+                (folder / RunLog.FILE).unlink(missing_ok=True)  # of a fold that was killed at once
+                own = {"folds": None, "data.fold": [number, count], "run_dir": str(folder)}
+                run_one(replace(job, values=with_overrides(values, own), arguments=None), None)
+        metrics = summarise_folds(run_dir, count)
+    return Run(run_dir, metrics, metrics["map" if "map" in metrics else "top1"])
 
 
 def _train(
@@ -79,7 +123,7 @@ def _train(
         config, data = resolve(job, resumed=last)
         stack.enter_context(ops.backend(config.ops))
         trainer = make_trainer(config.trainer)
-        model, model_config, facts = new_model(config, data, resuming=last is not None)
+        model, model_config, facts = new_model(config, data, last is not None, job.auto)
         truths = [record.truth for split in data.splits.values() for record in split]
         caps = raise_caps(model, truths, CAP_KEYS if resumed else job.overrides)
         if config.trainer.sync_batchnorm:
@@ -116,12 +160,11 @@ def _train(
 
         what_ran = WhatRan(loaders, config.trainer.sync_batchnorm)
         checkpoints = Checkpoints(run_dir, values, backend, lambda t: facts | what_ran.facts(t))
-        if checkpoints.best and not is_follower():  # in case the run died between the two files
-            write_json(run_dir / "metrics.json", checkpoints.best)
-        reported = (task, loaders, checkpoints, trainer.strategy.root_device, run_log.warnings)
+        checkpoints.check_best(task, loaders, trainer)
+        reported = (task, loaders, checkpoints, trainer, run_log.warnings)
         if last and checkpoints.best and (unit := _used_up(config, last)):
             log.info("This run has finished its %s. Raise trainer.max_%s to train on.", unit, unit)
-            if not (run_dir / REPORT_FILE).is_file():
+            if checkpoints.best_outputs is not None or not (run_dir / REPORT_FILE).is_file():
                 write_report(*reported)
             return Run(run_dir, checkpoints.best, checkpoints.best[task.score_key])
         own: list[lightning.Callback] = [what_ran]
@@ -138,7 +181,8 @@ def _train(
                 trainer, task, loaders, checkpoints, [*own, *callbacks], config.patience, start
             )
         except BaseException:
-            log.warning("Stopped. To continue: %s", command_line("train", f"resume={run_dir}"))
+            whole = run_dir.parent if config.data.fold else run_dir
+            log.warning("Stopped. To continue: %s", command_line("train", f"resume={whole}"))
             raise
         write_report(*reported)
     return Run(run_dir, checkpoints.best, checkpoints.best[task.score_key])

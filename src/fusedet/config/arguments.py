@@ -95,7 +95,8 @@ def quote_path(argument: str, sweeping: bool) -> str:
     if unquoted(value) != value:
         return argument
     choices = path_choices(value, sweeping and key != "run_dir")
-    return f"{key}={','.join(_quoted(choice, key.endswith('data.root')) for choice in choices)}"
+    may_be_list = key.endswith(("data.root", "ckpt"))
+    return f"{key}={','.join(_quoted(choice, may_be_list) for choice in choices)}"
 
 
 def quote_names(argument: str, key: str) -> str:

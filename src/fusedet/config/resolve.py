@@ -14,12 +14,13 @@ from fusedet.data.dataset import load_data
 from fusedet.deploy.tiling import stored_tiles
 from fusedet.errors import UserError
 from fusedet.models.build import task_of
-from fusedet.settings import checked, with_overrides
+from fusedet.settings import checked, value_at, with_overrides
 
 log = logging.getLogger(__name__)
 
 # What `data.batch_size=auto` is, unless a trial on a GPU finds a better one.
 _USUAL_BATCH_SIZE = 8
+_VALIDATION_RATE, _FEWEST_VALIDATIONS = "trainer.check_val_every_n_epoch", 5
 
 
 def resolve(
@@ -42,7 +43,7 @@ def resolve(
     teacher = _read_teacher(config.teacher) if is_new and config.teacher else None
     task = task_of(config.model)
     data = load_data(
-        config.data,
+        config.data.replaced({"fold": (1, config.folds)}) if config.folds else config.data,
         splits,
         task,
         scored=scored,
@@ -59,7 +60,20 @@ def resolve(
         if config.follow_data:
             config = recipe.follow_data(config, job.auto - inherited.keys(), data, bool(source))
         recipe.warn_of_clashes(config.data, data)
+    if _VALIDATION_RATE in job.auto:
+        config = config.replaced({_VALIDATION_RATE: _validation_rate(config, data)})
     return config.replaced({"follow_data": False}), data
+
+
+def _validation_rate(config: RunConfig, data: DetectionData) -> int:
+    """The epochs between validations, which are fewer in a short run."""
+    trainer, epochs = config.trainer, config.trainer.max_epochs
+    if trainer.max_steps > 0:
+        images = trainer.max_steps * trainer.accumulate_grad_batches * config.data.batch_size
+        epochs = min(epochs, images // len(data.splits["train"]))
+    if value_at(trainer, "max_time"):  # Then nobody knows the length.
+        return 1
+    return max(1, min(trainer.check_val_every_n_epoch, epochs // _FEWEST_VALIDATIONS))
 
 
 def inherited_settings(job: Job, run: Checkpoint) -> dict[str, Any]:

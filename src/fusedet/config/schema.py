@@ -82,6 +82,7 @@ class RunConfig(Settings):
     resume: str | None = None
     teacher: str | None = None
     follow_data: bool = False
+    folds: Annotated[int, Field(ge=2)] | None = None
     patience: PositiveInt | None = None
     logger: dict[str, Any] | None = None
 
@@ -98,7 +99,7 @@ class RunConfig(Settings):
 
 
 class EvalConfig(Settings):
-    ckpt: str | None
+    ckpt: str | list[str] | None
     predictions: str | None = None
     annotations: str | None = None
     split: Literal["val", "test", "train"]
@@ -115,6 +116,8 @@ class EvalConfig(Settings):
         files = (self.predictions, self.annotations)
         if any(files) if self.ckpt else not all(files):
             raise ValueError("give either ckpt=PATH, or predictions=FILE and annotations=FILE")
+        if isinstance(self.ckpt, list) and len(self.ckpt) != 2:
+            raise ValueError("ckpt takes one model, or two to compare as [A,B]")
         if self.tile and not self.ckpt:
             raise ValueError("tile=true needs a model to run. Remove it, or give ckpt=PATH")
         return self

@@ -58,6 +58,8 @@ class DataConfig(Selection):
     test: SplitFiles = SplitFiles()
     shapes: Shapes = Shapes()
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    fold: tuple[PositiveInt, PositiveInt] | None = None
+    """Which fold of how many is held out. `folds=K` sets it."""
     image_size: Annotated[Size, BeforeValidator(_as_size), PlainSerializer(_as_written)]
     resize: Resize = "stretch"
     tile: bool | None = None

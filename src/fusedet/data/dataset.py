@@ -3,7 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
 from fusedet.data import DetectionData, read_folder
@@ -11,7 +13,7 @@ from fusedet.data.config import DataConfig
 from fusedet.data.reading.fixed_layouts import read_class_folders, read_coco, read_voc
 from fusedet.data.records import SPLITS
 from fusedet.data.split_record import SplitRecord
-from fusedet.data.splitting import hold_out_validation, keep_recorded_splits, shared_images
+from fusedet.data.splitting import Splitter, keep_recorded_splits, shared_images
 from fusedet.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -56,21 +58,31 @@ def load_data(
     given = config.root or str(config.shapes.folder(as_class_folders=task == "classify"))
     root = given if isinstance(given, str) else " + ".join(given)
     read, model = partial(_read, config, given, splits, task), scored or resumed
-    if config.kind == "folder" and model:
+    if model and (config.kind == "folder" or config.fold):
         data, earlier = model.own_data(config, task, read)
     else:
         data, earlier = read(), SplitRecord()
-    if config.kind == "folder":
+    if config.kind == "folder" or config.fold:
         if resumed and data.digest() != resumed.data_digest:
             log.warning("%s does not give the images that the run was started on.", root)
-        if model and (resumed or _is_own(data, config, model)):
+        if config.fold and (not scored or _is_own(data, config, scored)):
+            pool = data.splits.get("train", []) + data.splits.pop("val", [])
+            data.splits["train"], data.unsplit = list({r.path: r for r in pool}.values()), None
+        elif model and (resumed or _is_own(data, config, model)):
             keep_recorded_splits(data, earlier)
         for source in learns_from:
             earlier = earlier.after(source.split_record(data, config))
+        splitter = Splitter(data, earlier, same_run=model is not None)
         if scored:
-            _split_for_scoring(data, config, splits, scored, earlier)
+            _split_for_scoring(splitter, data, config, splits, scored, earlier)
         else:
-            _split_for_training(data, config, earlier)
+            splitter.hold_out(config.val_fraction, config.fold)
+        splitter.mark_leaks(trains=not scored)
+        if not scored and "val" not in data.splits and earlier.images.get("train"):
+            raise UserError(
+                "The run to fine-tune or to learn from was trained on all of these images, or on "
+                "ones like them, so none can be held out. Add new images, or a val folder."
+            )
     if not scored:
         data.record = SplitRecord.of(data).after(earlier)
     counts = ", ".join(f"{len(data.splits[s])} {s}" for s in SPLITS if s in data.splits)
@@ -85,10 +97,27 @@ def load_data(
     log.info("Data: %s (%s), %d classes; images: %s.", name, data.format, len(data.classes), counts)
     for note in data.notes:
         log.info("  %s", note)
+    for split in ("val", "test"):
+        leaked = [r.path for r in data.splits.get(split, []) if r.path in data.leaked]
+        if leaked and (split in splits or not scored):
+            log.warning(
+                "  %d of the %d %s images, such as %s, are copies of training images or from "
+                "their clips. That flatters the score, so the others' is given beside it.",
+                *(len(leaked), len(data.splits[split]), split, leaked[0]),
+            )
     if config.kind == "folder" and scored is None:
         _add_shared_images(data)
     _log_problems(data, len(data.problems) if all_problems else _PROBLEMS_SHOWN)
     return data
+
+
+def seen_by(model: TrainedModel, data: DetectionData, config: DataConfig) -> set[Path]:
+    """The images that a model was trained on, or that are of one group with such an image."""
+    if not data.groups:  # It is a benchmark, or generated.
+        return set()
+    own = replace(data)
+    Splitter(own, model.split_record(data, config), same_run=True).mark_leaks(trains=False)
+    return own.leaked
 
 
 def _read(
@@ -111,16 +140,8 @@ def _is_own(data: DetectionData, config: DataConfig, model: TrainedModel) -> boo
     return same_folder or data.digest() == model.data_digest
 
 
-def _split_for_training(data: DetectionData, config: DataConfig, earlier: SplitRecord) -> None:
-    hold_out_validation(data, config.val_fraction, earlier)
-    if "val" not in data.splits and earlier.images.get("train"):
-        raise UserError(
-            "The run to fine-tune or to learn from was trained on all of these images, so none "
-            "can be held out. Add new images, or a val folder."
-        )
-
-
 def _split_for_scoring(
+    splitter: Splitter,
     data: DetectionData,
     config: DataConfig,
     splits: Collection[str],
@@ -130,9 +151,9 @@ def _split_for_scoring(
     pools = data.unsplit_folders()
     known = any(4 * sum(bool(record.splits_of(r)) for r in pool) > len(pool) for pool in pools)
     if known or _is_own(data, config, model):
-        hold_out_validation(data, model.config["data"]["val_fraction"], record)
+        splitter.hold_out(model.config["data"]["val_fraction"])
     elif data.unsplit and "val" in data.splits:
-        hold_out_validation(data, config.val_fraction, SplitRecord())
+        splitter.hold_out(config.val_fraction)
     elif splits and list(data.splits) == ["train"]:
         data.splits = dict.fromkeys(splits, data.splits["train"])
         log.warning("The data has no held-out split and seems new to the model, so all is scored.")

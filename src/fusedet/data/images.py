@@ -20,6 +20,8 @@ from fusedet.errors import UserError
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
 pi_heif.register_heif_opener()
 
+THUMBNAIL_SIDE = 16
+
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
 _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
@@ -39,6 +41,8 @@ class ImageInfo(NamedTuple):
     orientation: int = 1
     digest: str = ""
     """A hash of the file's bytes, once they have been read."""
+    thumbnail: bytes = b""
+    """The upright image as a square of `THUMBNAIL_SIDE` grey pixels, likewise."""
 
     @property
     def sideways(self) -> bool:
@@ -61,11 +65,14 @@ class DecodedImage(NamedTuple):
 
 
 def inspect_image(path: Path) -> ImageInfo:
-    """Read an image's size and orientation, and check that the whole file decodes."""
-    with _opened(path) as image:
-        info = _info(image)
-        _loaded(image, path, (1, 1))
-        return info._replace(digest=hashlib.sha256(path.read_bytes()).hexdigest()[:16])
+    """Describe an image, and check that the whole file decodes."""
+    with _opened(path) as file:
+        info = _info(file)
+        image = _loaded(file, path, (4 * THUMBNAIL_SIDE,) * 2)
+        ImageOps.exif_transpose(image, in_place=True)
+        small = _as_rgb(image).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR)
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        return info._replace(digest=digest, thumbnail=small.convert("L").tobytes())
 
 
 def lacks_end_marker(path: Path) -> bool:

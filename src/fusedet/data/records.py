@@ -29,6 +29,7 @@ class Record:
         truth: Its boxes and labels.
         image_id: The data set's own id for it, if the format has ids.
         digest: A hash of the file's bytes. A benchmark's images are not read for one.
+        thumbnail: A few grey pixels, by which alike images are found. Nor for this.
     """
 
     path: Path
@@ -37,6 +38,7 @@ class Record:
     truth: GroundTruth
     image_id: int | str | None = None
     digest: str = ""
+    thumbnail: bytes = field(default=b"", repr=False)
 
     def training_objects(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The non-crowd boxes, in fractions of the image, and their labels."""
@@ -57,6 +59,9 @@ class DetectionData:
         problems: Messages about what was skipped or repaired, each with its location.
         tally: The number of problems of each kind.
         unsplit: If it joins folders, the training images of each that has no validation split.
+        groups: A number for each image's path, which it shares with its copies and its clip.
+        leaked: The images that are of one group with an image that is or was trained on.
+        gap: The frames of a clip that lie between its splits, and are not used.
         record: The split of a run on this data, with those of the runs that it learns from.
     """
 
@@ -68,6 +73,9 @@ class DetectionData:
     problems: list[str] = field(default_factory=list)
     tally: Counter[str] = field(default_factory=Counter)
     unsplit: list[list[Record]] | None = None
+    groups: dict[Path, int] = field(default_factory=dict)
+    leaked: set[Path] = field(default_factory=set)
+    gap: list[Record] = field(default_factory=list)
     record: "SplitRecord | None" = None
 
     def unsplit_folders(self) -> list[list[Record]]:
@@ -78,7 +86,9 @@ class DetectionData:
 
     def digest(self, length: int = DIGEST_LENGTH) -> str:
         """Hash the images' file names, to identify the data set in any folder or split."""
-        names = sorted(record.path.name for split in self.splits.values() for record in split)
+        names = sorted(
+            record.path.name for split in (*self.splits.values(), self.gap) for record in split
+        )
         return hashlib.sha256(repr(names).encode(errors="replace")).hexdigest()[:length]
 
 

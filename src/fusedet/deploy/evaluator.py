@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,16 +16,23 @@ from fusedet.data.loading.batches import Batch, Samples, collate
 from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import render
 from fusedet.data.loading.transfer import to_device
+from fusedet.data.split_record import labels_digest
 from fusedet.deploy.predictor import Predictor
 from fusedet.detection.structures import PADDING_LABEL, Classification, Detections
 from fusedet.metrics.average_precision import coco_metrics
-from fusedet.metrics.matching import ImageMatches
-from fusedet.metrics.precision_recall import Guess, analyse_detections, analyse_guesses
+from fusedet.metrics.intervals import Estimates, add_intervals, map_estimates, share_estimate
+from fusedet.metrics.precision_recall import analyse_detections, analyse_guesses
 
 Outputs = Mapping[int, Any]
 """What `Evaluator.infer` gave for each image, by its index in the split."""
 
 _BATCH_SIZE = 8
+
+
+class Analysis(NamedTuple):
+    results: list[Any]
+    """Each image's `ImageMatches`, or a classifier's `Guess`."""
+    estimates: Estimates
 
 
 class Evaluator(ABC):
@@ -97,11 +104,29 @@ class Evaluator(ABC):
     def metrics(self, outputs: Outputs) -> dict[str, Any]:
         """The figures of metrics.json."""
 
-    @abstractmethod
     def analyse(
         self, outputs: Outputs, metrics: dict[str, Any], score_threshold: float | None = None
-    ) -> list[Any]:
-        """Adds precision and recall to `metrics`, and returns each image's matches or guess."""
+    ) -> Analysis:
+        """Adds to `metrics` precision and recall, the intervals, and which images they are of.
+
+        If some of those are like training images, `clean` has the headline figures of the others.
+        """
+        records = [self.records[index] for index in outputs]
+        groups = [self.data.groups.get(r.path, -1 - place) for place, r in enumerate(records)]
+        analysis = self._analysis(outputs, metrics, groups, score_threshold)
+        add_intervals(metrics, self.headline, analysis.estimates)
+        metrics |= {"images": len(records), "split_images": len(self.records)}
+        metrics["labels_digest"] = labels_digest(records, self.data.classes)
+        clean = {i: o for i, o in outputs.items() if self.records[i].path not in self.data.leaked}
+        if len(clean) < len(outputs) and self.split != "train":
+            figures = self.metrics(clean) if clean else {}
+            metrics["clean"] = {"images": len(clean)} | {k: figures.get(k) for k in self.headline}
+        return analysis
+
+    @abstractmethod
+    def _analysis(
+        self, outputs: Outputs, metrics: dict[str, Any], groups: list[int], threshold: float | None
+    ) -> Analysis: ...
 
     @abstractmethod
     def results(self, outputs: Outputs) -> list[dict[str, Any]]:
@@ -132,12 +157,13 @@ class DetectionEvaluator(Evaluator):
         found = list(self.detections(outputs).values())
         return coco_metrics(truths, found, self.data.classes, self.max_dets)
 
-    def analyse(
-        self, outputs: Outputs, metrics: dict[str, Any], score_threshold: float | None = None
-    ) -> list[ImageMatches]:
+    def _analysis(
+        self, outputs: Outputs, metrics: dict[str, Any], groups: list[int], threshold: float | None
+    ) -> Analysis:
         truths = [self.records[index].truth for index in outputs]
         found = list(self.detections(outputs).values())
-        return analyse_detections(metrics, truths, found, score_threshold)
+        matches = analyse_detections(metrics, truths, found, threshold)
+        return Analysis(matches, map_estimates(matches, groups, metrics))
 
     def results(self, outputs: Outputs) -> list[dict[str, Any]]:
         return to_results(self.data, self.split, self.detections(outputs))
@@ -165,12 +191,13 @@ class ClassificationEvaluator(Evaluator):
             per_class[name] = {"top1": float(own.mean()) if len(own) else None, "images": len(own)}
         return {"top1": float(hits.mean()), "per_class": per_class}
 
-    def analyse(
-        self, outputs: Outputs, metrics: dict[str, Any], score_threshold: float | None = None
-    ) -> list[Guess]:
+    def _analysis(
+        self, outputs: Outputs, metrics: dict[str, Any], groups: list[int], threshold: float | None
+    ) -> Analysis:
         truths = [self.data.classes[self.records[index].truth.labels[0]] for index in outputs]
         analyse_guesses(metrics, truths, guesses := list(outputs.values()))
-        return guesses
+        hits = [truth == name for truth, (name, _) in zip(truths, guesses, strict=True)]
+        return Analysis(guesses, {("top1", None): share_estimate(hits, groups)})
 
     def results(self, outputs: Outputs) -> list[dict[str, Any]]:
         return [

@@ -84,7 +84,8 @@ class ExportedModel(nn.Module):
         data["val_fraction"] = stated.get("val_fraction", 0.2)
         model = {"task": self.task, "postprocess": stated.get("postprocess", {})}
         section = {"format_version": 2, "data_digest": ""} | stated  # Earlier files state none.
-        section |= {"config": {"data": data, "model": model}, "metrics": {}, "finished_epochs": 0}
+        section |= {"config": {"data": data, "model": model}, "finished_epochs": 0}
+        section["metrics"] = {"best_f1": {"score_threshold": stated.get("score_threshold")}}
         return checkpoint_from(self.path, {CHECKPOINT_SECTION: section, "state_dict": {}})
 
     def infer(

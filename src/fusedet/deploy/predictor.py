@@ -44,6 +44,7 @@ class Predictor:
         classes: The names. A label is an index into them.
         framing: How an image is resized for the model.
         device: Where it runs. An exported model runs on the CPU.
+        score_threshold: The default of `predict`. `load` gives the one with the best F1 on val.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Predictor:
         classes: Sequence[str],
         framing: Framing,
         device: torch.device | str = "auto",
+        score_threshold: float | None = None,
     ) -> None:
         assert isinstance(model, Detector | Classifier | ExportedModel)
         if isinstance(model, ExportedModel):
@@ -63,6 +65,9 @@ class Predictor:
         self.model = model.eval().to(self.device)
         self.classes = list(classes)
         self.framing = framing
+        self.score_threshold = SCORE_THRESHOLD if score_threshold is None else score_threshold
+        if (postprocess := getattr(model, "postprocess", None)) is not None:
+            self.score_threshold = max(self.score_threshold, postprocess.score_threshold)
         self._selection: tuple[Tensor, int] | None = None
         """The labels to keep, and the most detections of them."""
 
@@ -75,7 +80,7 @@ class Predictor:
     def predict(
         self,
         images: Any,
-        score_threshold: float = SCORE_THRESHOLD,
+        score_threshold: float | None = None,
         batch_size: int = 8,
         layout: inputs.Layout | None = None,
         *,
@@ -89,7 +94,7 @@ class Predictor:
             images: An image, a list of them, an array of four dimensions, a folder, or a glob such
                 as "photos/*.jpg". An image is a path, a PIL image, or an RGB or grey array or
                 tensor, in uint8 or in floats from 0 to 1.
-            score_threshold: Only higher scores are kept.
+            score_threshold: Only higher scores are kept. The default is `self.score_threshold`.
             batch_size: How many images run at once.
             layout: "HWC" or "CHW", where an array's shape does not tell.
             classes: The only classes to find, by name or label.
@@ -101,6 +106,7 @@ class Predictor:
             `boxes, scores, labels`. Boxes are (x0, y0, x1, y1) in the upright image's pixels, best
             first, on the CPU. A classifier gives a `ClassificationResult` in its place.
         """
+        score_threshold = self.score_threshold if score_threshold is None else score_threshold
         asked = {"score_threshold": score_threshold, "batch_size": batch_size, "nms_iou": nms_iou}
         options = checked(_Options, asked)
         predictor = self.selecting(classes, options.nms_iou)
@@ -203,7 +209,7 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "auto") -> P
         model = restore_model(stored, stored.config["model"], stored.image_size)
     data = stored.config["data"]
     framing = Framing(stored.image_size, data.get("resize", "stretch"), *tiling.stored_tiles(data))
-    return Predictor(model, stored.classes, framing, device)
+    return Predictor(model, stored.classes, framing, device, stored.score_threshold)
 
 
 def read_model(path: Path) -> tuple[Any, Checkpoint]:

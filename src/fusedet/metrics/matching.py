@@ -1,5 +1,6 @@
 """Matching detections to ground truth, by the rules of COCO's mAP at IoU 0.5."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from fusedet.detection.structures import Detections, GroundTruth
 from fusedet.metrics.caps import max_dets_for
 
 MIN_IOU = 0.5
+COCO_IOUS = np.linspace(MIN_IOU, 0.95, 10).tolist()
 NO_OBJECT = -1
 _ROWS_AT_ONCE = 256
 
@@ -24,6 +26,7 @@ class ImageMatches(NamedTuple):
     scores: NDArray[Any]  # [D]
     labels: NDArray[Any]  # [D]
     objects: NDArray[Any]  # [D]: the index of the matched object, or NO_OBJECT
+    hits_by_iou: NDArray[Any]  # [D, 10]: whether it finds an object at each of COCO_IOUS
 
     @property
     def hits(self) -> NDArray[Any]:
@@ -55,11 +58,12 @@ def match_detections(
     corners, scores, labels = (column[order].numpy() for column in found)
     overlap = overlaps(corners, truth.boxes, truth.crowd) * (labels[:, None] == truth.labels)
     ignored = truth.crowd | truth.difficult
-    objects = assign(overlap[:, ~ignored])
+    objects, *stricter = _assign_at(overlap[:, ~ignored], COCO_IOUS)
+    hits = np.stack([objects, *stricter], axis=1) != NO_OBJECT
     unmatched = overlap[:, ignored] * (objects == NO_OBJECT)[:, None]
     counted = assign(unmatched, reusable=truth.crowd[ignored]) == NO_OBJECT
     counted &= within_cap(labels, max_dets or max_dets_for([truth]))
-    detections = (column[counted] for column in (corners, scores, labels, objects))
+    detections = (column[counted] for column in (corners, scores, labels, objects, hits))
     return ImageMatches(truth.boxes[~ignored], truth.labels[~ignored], *detections)
 
 
@@ -88,12 +92,24 @@ def overlaps(
 
 def assign(overlap: NDArray[Any], reusable: NDArray[Any] | None = None) -> NDArray[Any]:
     """Match greedily: each row takes the free column that it overlaps most, or `NO_OBJECT`."""
-    taken = np.full(len(overlap), NO_OBJECT)
-    free = np.ones(overlap.shape[1], dtype=bool)
-    for row in np.flatnonzero((overlap >= MIN_IOU).any(axis=1)):
-        # COCO's tools give a tie to the last.
-        column = len(free) - 1 - (overlap[row] * free)[::-1].argmax()
-        if free[column] and overlap[row, column] >= MIN_IOU:
-            taken[row] = column
-            free[column] = reusable is not None and reusable[column]
+    return _assign_at(overlap, [MIN_IOU], reusable)[0]
+
+
+def _assign_at(
+    overlap: NDArray[Any], ious: Sequence[float], reusable: NDArray[Any] | None = None
+) -> NDArray[Any]:
+    """`assign` for each of several least overlaps."""
+    rows, columns = np.nonzero(overlap >= MIN_IOU)
+    # COCO's tools give a tie to the last.
+    order = np.lexsort((-columns, -overlap[rows, columns], rows))
+    rows, columns = rows[order], columns[order]
+    pairs = list(zip(rows.tolist(), columns.tolist(), overlap[rows, columns].tolist(), strict=True))
+    taken = np.full((len(ious), len(overlap)), NO_OBJECT)
+    for least, result in zip(ious, taken, strict=True):
+        used, matched = set(), NO_OBJECT
+        for row, column, iou in pairs:
+            if iou >= least and row != matched and column not in used:
+                result[row], matched = column, row
+                if reusable is None or not reusable[column]:
+                    used.add(column)
     return taken

@@ -26,7 +26,7 @@ def analyse_detections(
 ) -> list[ImageMatches]:
     """Match each image's boxes, and add precision and recall to COCO's `metrics`.
 
-    They count the scores above `score_threshold`, which by default is that of the best F1.
+    They count the scores above `score_threshold`. Without one, they are at the best F1.
     """
     pairs = zip(truths, detections, strict=True)
     images = [match_detections(*pair, metrics["max_dets"]) for pair in pairs]

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -48,7 +48,6 @@ def load_pretrained(
     if source is False or source is None:
         log.info("Weights: random.")
         model.backbone.use_record(model.backbone.weights_record.model_copy(update={"parts": ()}))
-        _warn_if_frozen(model, model.state_dict())
         return model.backbone.weights_record
     if source is True and (source := model.backbone.imagenet_weights) is None:
         raise UserError(
@@ -129,7 +128,6 @@ def _load_parts(
         log.warning("  Its stages are deeper than the model's. Left out: %s.", ", ".join(surplus))
     if fresh:
         log.warning("  It has nothing that fits %s, which start at random.", ", ".join(fresh))
-        _warn_if_frozen(model, [key for name in fresh for key in parts[name]])
     return fitting
 
 
@@ -141,12 +139,6 @@ def _is_expected_gap(
         return part.removeprefix("backbone.") in model.backbone.never_pretrained
     absent = not any(key.startswith(f"{part}.") for key in weights)
     return absent and (part.startswith(PREDICTORS) or f"{part.rpartition('.')[0]}.0" in fitting)
-
-
-def _warn_if_frozen(model: nn.Module, random_keys: Iterable[str]) -> None:
-    frozen = {key for key, parameter in model.named_parameters() if not parameter.requires_grad}
-    if frozen.intersection(random_keys):
-        log.warning("  Some frozen layers will stay random. Freeze less, or use other weights.")
 
 
 def _block_of(key: str) -> str:

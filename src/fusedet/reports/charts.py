@@ -30,7 +30,7 @@ def curves_chart(
     figure = Figure(figsize=(12.5, 4.8), layout="constrained")
     left, right = figure.subplots(1, 2)
     _precision_by_recall(left, per_class, overall, metrics)
-    _by_threshold(right, overall, metrics["best_f1"])
+    _by_threshold(right, overall, metrics.get("best_f1"))
     for axes in (left, right):
         axes.set(xlim=(0, 1), ylim=(0, 1.02))
         axes.grid(alpha=0.3)
@@ -73,7 +73,7 @@ def _by_threshold(axes: Axes, overall: Curve, best: Mapping[str, float] | None) 
         values = getattr(overall, name)
         thresholds = np.append(overall.scores, 0 * overall.scores[-1:])
         axes.step(thresholds, np.append(values, values[-1:]), where="post", label=name.capitalize())
-    title = "No object was found"
+    title = "By threshold" if overall.f1.any() else "No object was found"
     if best is not None:
         axes.axvline(best["score_threshold"], color="black", linestyle=":")
         title = f"Best F1: {best['f1']:.3f} at score_threshold={best['score_threshold']}"

@@ -2,11 +2,16 @@
 
 import logging
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import rich
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from fusedet.errors import printable
+
+TITLES = {"map": "mAP", "map50": "mAP50", "voc07": "VOC07 AP", "top1": "Top-1"}
+TITLES |= {"precision": "Precision", "recall": "Recall"}
 
 # Advice that does not apply to how fusedet uses these libraries.
 _IGNORED_WARNINGS = (
@@ -34,6 +39,31 @@ def say(text: str = "", style: str | None = None) -> None:
     rich.get_console().print(
         printable(text), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True
     )
+
+
+def remarks(metrics: Mapping[str, Any]) -> list[str]:
+    """What has to be said wherever these scores are shown: how sure they are, and of what."""
+    lines, images = [], metrics.get("images")
+    if bounds := {
+        title: b for key, title in TITLES.items() if (b := metrics.get(f"{key}_interval"))
+    }:
+        spans = (f"{title} {low:.3f} to {high:.3f}" for title, (low, high) in bounds.items())
+        lines.append(f"95% interval: {', '.join(spans)}.")
+    if images != metrics.get("split_images"):
+        lines.append(
+            f"These are the scores of only {images:,} of the split's {metrics['split_images']:,} "
+            "images (trainer.limit_val_batches)."
+        )
+    if clean := metrics.get("clean"):
+        scores = [
+            f"{t} {clean[key]:.3f}" for key, t in TITLES.items() if clean.get(key) is not None
+        ]
+        others = f"On the other {clean['images']:,}: {', '.join(scores)}."
+        lines.append(
+            f"{images - clean['images']:,} of the {images:,} images are copies of training images "
+            f"or from their clips. {others if scores else 'No clean image is left to score.'}"
+        )
+    return lines
 
 
 def print_messages(level: int = logging.INFO) -> None:

@@ -22,7 +22,7 @@ from fusedet.reports.photos import Box, Photo, image_of, save_sheet
 
 # An untrained model's false boxes would hide the photo.
 _MAX_FALSE_BOXES = 25
-_MAX_CURVES, _MAX_CONFUSIONS = 8, 10
+_MAX_CURVES, _MAX_CONFUSIONS, _MAX_DIFFERING = 8, 10, 12
 _KEY = "Green: right. Red: false. Yellow: missed."
 
 
@@ -42,6 +42,42 @@ def mistake_sections(
     """
     sections = _of_detector if "map" in metrics else _of_classifier
     return sections(results, metrics, records, pictures)
+
+
+def differing_photos(
+    results: Sequence[Sequence[Any]], comparison: Mapping[str, Any], records: Sequence[Record]
+) -> list[Photo]:
+    """The images on which two models differ most, each as the first and as the second sees it."""
+    classes, judged = list(comparison["models"][0]["per_class"]), []
+    for own, metrics in zip(results, comparison["models"], strict=True):
+        judged.append(
+            [r.above(metrics["score_threshold"]) for r in own] if "map" in metrics else own
+        )
+
+    def difference(index: int) -> float:
+        a, b = (own[index] for own in judged)
+        if not isinstance(a, ImageMatches):
+            return float(a[0] != b[0]) * (a[1] + b[1])
+        return int((a.missed != b.missed).sum() + abs((~a.hits).sum() - (~b.hits).sum()))
+
+    photos = []
+    ranked = sorted(filter(difference, range(len(results[0]))), key=difference, reverse=True)
+    for index in ranked[:_MAX_DIFFERING]:
+        for letter, own in zip("AB", judged, strict=True):
+            record, result = records[index], own[index]
+            if isinstance(result, ImageMatches):
+                photo = with_verdicts(record, result, classes)
+            else:
+                photo = _with_guess(record, result, classes)
+            photos.append(photo._replace(caption=f"{letter}: {photo.caption}"))
+    return photos
+
+
+def _with_guess(record: Record, guess: Guess, classes: Sequence[str]) -> Photo:
+    truth = classes[record.truth.labels[0]]
+    return Photo(
+        image_of(record), f"{truth}, taken for {guess[0]} {guess[1]:.2f}: {record.path.name}"
+    )
 
 
 def _of_detector(
@@ -84,11 +120,7 @@ def _of_classifier(
     matrix = np.zeros((len(names), len(names)), dtype=np.int64)
     for truth, (name, _) in zip(truths, guesses, strict=True):
         matrix[names.index(truth), names.index(name)] += 1
-    worst = []
-    for index in surest_mistakes(truths, guesses):
-        (name, score), record = guesses[index], records[index]
-        caption = f"{truths[index]}, taken for {name} {score:.2f}: {record.path.name}"
-        worst.append(Photo(image_of(record), caption))
+    worst = [_with_guess(records[i], guesses[i], classes) for i in surest_mistakes(truths, guesses)]
     if pictures:
         chart = confusion_chart(matrix, names, names, "Images")
         save_chart(chart, pictures / "confusion_matrix.png")

@@ -17,7 +17,8 @@ from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
 from fusedet.errors import printable
-from fusedet.reports.photos import PHOTO_SIDE
+from fusedet.reports.console import TITLES, remarks
+from fusedet.reports.photos import PHOTO_SIDE, Photo
 from fusedet.runs.run_folder import replaced_atomically
 
 REPORT_FILE = "report.html"
@@ -40,7 +41,24 @@ class LineChart(NamedTuple):
 
 def write_page(folder: Path, metrics: Mapping[str, Any], **sections: Any) -> None:
     """Write the page. `sections` are the variables of report.html.jinja, and all are optional."""
-    page = _template().render(title=folder.resolve().name, metrics=metrics, **sections)
+    _write(folder, "report.html.jinja", metrics=metrics, **sections)
+
+
+def write_comparison(folder: Path, comparison: Mapping[str, Any], photos: Sequence[Photo]) -> None:
+    """Write the page that compares two models."""
+    metrics = comparison["models"][0]
+    _write(
+        folder,
+        "compare.html.jinja",
+        **comparison,
+        metrics=metrics,
+        overall=comparison,
+        differing=photos,
+    )
+
+
+def _write(folder: Path, template: str, **variables: Any) -> None:
+    page = _environment().get_template(template).render(title=folder.resolve().name, **variables)
     with replaced_atomically(folder / REPORT_FILE) as file:
         file.write(page.encode())
 
@@ -71,7 +89,7 @@ def _data_url(image: Image.Image) -> str:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fusedet.reports", "."),
         autoescape=True,
@@ -81,7 +99,8 @@ def _template() -> jinja2.Template:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters["data_url"] = _data_url
-    return environment.get_template(f"{REPORT_FILE}.jinja")
+    environment.globals |= {"titles": TITLES, "remarks_on": remarks}
+    return environment
 
 
 def line_chart(

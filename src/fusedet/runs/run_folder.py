@@ -18,7 +18,7 @@ from typing import IO, Any, NamedTuple
 
 import filelock
 
-from fusedet.checkpoints.locating import TRIAL_FILE, best_if_run, checkpoint_path
+from fusedet.checkpoints.locating import TRIAL_FILE, best_if_run, checkpoint_path, fold_folder
 from fusedet.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -45,8 +45,9 @@ class Run(NamedTuple):
 
     @property
     def best(self) -> Path:
-        """A training run's best checkpoint."""
-        return checkpoint_path(self.run_dir, "best")
+        """A training's best checkpoint. After `folds=K` it is the first fold's."""
+        run_dir = fold_folder(self.run_dir, 1) if "folds" in self.metrics else self.run_dir
+        return checkpoint_path(run_dir, "best")
 
 
 def choose_run_dir(asked: str | None, default: Path | None = None) -> Path:

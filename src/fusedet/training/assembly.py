@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,9 +14,11 @@ from fusedet.data.loading.transfer import to_device
 from fusedet.data.survey import sample_boxes
 from fusedet.deploy.tiling import check_tiling
 from fusedet.detection.anchors import fit_shapes
+from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 from fusedet.models import Classifier, Detector, load_pretrained
 from fusedet.models.build import ModelSettings, build_model, parameter_count, takes_size, task_of
+from fusedet.models.pretrained import started_at_random
 from fusedet.ops.switch import failed_operators, may_fall_back
 from fusedet.reports.anchor_coverage import report_poor_fits
 from fusedet.settings import with_overrides
@@ -23,6 +26,8 @@ from fusedet.training.distillation import load_teacher
 from fusedet.training.task import TASKS, Task
 
 log = logging.getLogger(__name__)
+
+_FREEZING = ("frozen_stages", "frozen_norms")
 
 
 def fit_anchors(model: Detector, config: dict[str, Any], boxes: torch.Tensor) -> dict[str, Any]:
@@ -41,12 +46,13 @@ def _with_anchors(config: dict[str, Any], model: Detector) -> dict[str, Any]:
 
 
 def new_model(
-    config: RunConfig, data: DetectionData, resuming: bool = False
+    config: RunConfig, data: DetectionData, resuming: bool = False, auto: Collection[str] = ()
 ) -> tuple[Detector | Classifier, dict[str, Any], dict[str, Any]]:
     """Builds the model that a run starts from.
 
     It also gives the model's config with the fitted anchors and the weights' record, and what
     metrics.json says about the anchors. A run that is `resuming` loads no pretrained weights.
+    If `auto` has the keys that freeze layers, no layer that starts at random is frozen.
     """
     model_config, size = config.model, config.data.image_size
     torch.manual_seed(config.seed)
@@ -60,6 +66,7 @@ def new_model(
     check_tiling(model, config.data.framing, "data.tile")
     if not resuming:
         model_config = _load_weights(model, model_config, data.classes)
+        model, model_config = _thawed(model, model_config, data.classes, size, auto)
     facts = {}
     if isinstance(model, Detector):
         boxes = sample_boxes(data.splits["train"], config.data.framing)
@@ -90,6 +97,31 @@ def _load_weights(
             return _with_anchors(config, model)
         model.anchor_shapes = built  # The user has stated them.
     return config
+
+
+def _thawed(
+    model: Detector | Classifier,
+    config: dict[str, Any],
+    classes: list[str],
+    size: Size,
+    auto: Collection[str],
+) -> tuple[Detector | Classifier, dict[str, Any]]:
+    """The model and its config, with as few stages frozen as leaves no random weight frozen."""
+    while any(
+        started_at_random(model, n) for n, p in model.named_parameters() if not p.requires_grad
+    ):
+        backbone = config["backbone"]
+        names = [name for name in _FREEZING if f"model.backbone.{name}" in auto and backbone[name]]
+        if not names:
+            log.warning("  Some frozen layers will stay random. Freeze less, or use other weights.")
+            break
+        less = False if backbone[names[0]] is True else backbone[names[0]] - 1
+        log.info("  Random weights are not frozen: model.backbone.%s=%s.", names[0], less)
+        config, frozen = with_overrides(config, {f"backbone.{names[0]}": less}), model
+        with torch.random.fork_rng(devices=[]):
+            model = build_model(config, classes, size)
+        model.load_state_dict(frozen.state_dict())
+    return model, config
 
 
 def make_task(

@@ -32,7 +32,7 @@ class Loaders(lightning.LightningDataModule):
     ) -> None:
         super().__init__()
         self.config = config
-        self.seed = seed
+        self.seed, self._val = seed, val
         self.train_samples = Samples(train, config.framing, config.augment, seed)
         self.val_samples = Samples(val, config.framing)
         self.decoder_problem: str | None = None
@@ -64,6 +64,12 @@ class Loaders(lightning.LightningDataModule):
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._loader(self.val_samples, shuffle=False)
+
+    def validated_records(self, trainer: lightning.Trainer) -> Sequence[Record]:
+        """The validation images that `trainer.limit_val_batches` leaves."""
+        batches = self._batch_count(trainer, self.val_samples)
+        count = batches_within(trainer.limit_val_batches or 1.0, batches, "limit_val_batches")
+        return self._val[: count * self.config.batch_size * trainer.world_size]
 
     def check_validation_interval(self, trainer: lightning.Trainer) -> None:
         interval, limited = trainer.val_check_interval, self._batches_per_epoch(trainer)

@@ -1,6 +1,7 @@
 """Running Lightning's loop with fusedet's callbacks."""
 
 import logging
+import math
 import signal
 import threading
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.profilers import PassThroughProfiler
 
@@ -42,11 +44,7 @@ def fit(
 ) -> None:
     """Trains, and makes sure that the last weights are validated."""
     interruptions = Interruptions(trainer)
-    stopping = (
-        [_Patience("score", patience=patience, mode="max", check_on_train_epoch_end=False)]
-        if patience
-        else []
-    )
+    stopping = [_Patience(patience, checkpoints.best.get(task.score_key))] if patience else []
     trainer.callbacks += [_ValidateLastEpoch(), interruptions, *callbacks, *stopping, checkpoints]  # type: ignore[attr-defined]
     profiler = trainer.profiler  # type: ignore[attr-defined]
     if not (isinstance(profiler, PassThroughProfiler) or is_follower()):
@@ -66,9 +64,15 @@ class _ValidateLastEpoch(lightning.Callback):
 
 
 class _Patience(EarlyStopping):  # Checkpoints hold its state under this name.
+    def __init__(self, patience: int, best: float | None) -> None:
+        super().__init__("score", patience=patience, mode="max", check_on_train_epoch_end=False)
+        self._best = best
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # A resumed run may have been given another patience.
+        # A resumed run may have been given another patience, and its best may have been rescored.
         super().load_state_dict(state_dict | {"patience": self.patience})
+        if self._best is not None and not math.isclose(self.best_score, self._best, abs_tol=1e-6):
+            self.best_score, self.wait_count = torch.tensor(self._best), 0
 
     def on_train_start(self, trainer: lightning.Trainer, task: Any) -> None:
         trainer.should_stop |= self.wait_count >= self.patience  # if it was stopped before

@@ -27,6 +27,7 @@ from fusedet.deploy.evaluator import ClassificationEvaluator, DetectionEvaluator
 from fusedet.deploy.predictor import Predictor
 from fusedet.detection import Targets
 from fusedet.detection.structures import PADDING_LABEL, Classification
+from fusedet.metrics.intervals import Estimates
 from fusedet.models import Detector
 from fusedet.ops.tensors import math_dtype
 from fusedet.training import optim
@@ -85,6 +86,7 @@ class Task(lightning.LightningModule, ABC):
         self.teacher = teacher
         self.metrics: dict[str, Any] = {}
         """Of the latest validation."""
+        self.estimates: Estimates = {}
         self.validated_step: int | None = None
         self.outputs: dict[int, Any] = {}
         """The latest validation's result for each image, by its index."""
@@ -106,6 +108,8 @@ class Task(lightning.LightningModule, ABC):
         """The latest validation's headline metrics, precision, recall and mean loss."""
         keys = (*self.headline, "precision", "recall")
         figures = {key: self.metrics[key] for key in keys if key in self.metrics}
+        if (share := self.metrics["images"] / self.metrics["split_images"]) < 1:
+            figures["share_of_split"] = share
         if self._validation_losses:
             losses, sizes = zip(*self._validation_losses, strict=True)
             figures["loss"] = float(np.average(losses, weights=sizes))
@@ -255,7 +259,7 @@ class Task(lightning.LightningModule, ABC):
             self._validation_losses = [loss for _, losses in shares for loss in losses]
         self.outputs = dict(sorted(self.outputs.items()))
         self.metrics = self.evaluator.metrics(self.outputs)
-        self.evaluator.analyse(self.outputs, self.metrics)
+        self.estimates = self.evaluator.analyse(self.outputs, self.metrics).estimates
         self.validated_step = self.global_step
         figures = {f"val/{k}": v for k, v in self.validation_figures().items()}  # for callbacks
         self.log_dict(figures | {"score": self.metrics[self.score_key]}, logger=False)

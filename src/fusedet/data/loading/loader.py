@@ -2,9 +2,9 @@
 
 import gc
 import os
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Iterator, Sequence
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -17,36 +17,62 @@ from fusedet.errors import UserError
 
 _MAX_AUTO_WORKERS = 16
 BATCHES_AHEAD = 2
+_SECONDS_TO_STOP = 2
 
 
 class DeviceLoader(DataLoader[Any]):
     """Gives batches whose pixels are on `device`, from a thread that works a few batches ahead."""
 
     device: torch.device
-    _running: Generator[Batch, None, None] | None = None
+    _reader: "_Reader | None" = None
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        if self._running is not None:  # An epoch that was cut short still reads from the workers.
-            self._running.close()
-        self._running = _read_ahead(super().__iter__(), self.device)
-        return self._running
+        if self._reader is not None:  # An epoch that was cut short still reads from the workers.
+            self._reader.stop(patience=None)
+        self._reader = _Reader(super().__iter__(), self.device)
+        return self._reader.batches()
 
 
-def _read_ahead(batches: Iterator[Batch], device: torch.device) -> Generator[Batch, None, None]:
-    def fetch() -> Batch | None:
-        if (batch := next(batches, None)) is None:
-            return None
-        batch = batch.with_tables(torch.from_numpy)._replace(indices=torch.as_tensor(batch.indices))
-        return pixels_to_device(batch, device)
+class _Reader(threading.Thread):
+    """Takes batches from the workers, and sends their pixels to the device.
 
-    thread = ThreadPoolExecutor(1, "fusedet-loader")
-    try:
-        pending = deque(thread.submit(fetch) for _ in range(BATCHES_AHEAD))
-        while (batch := pending.popleft().result()) is not None:
-            pending.append(thread.submit(fetch))
-            yield batch
-    finally:
-        thread.shutdown(cancel_futures=True)
+    It is a daemon, since after Ctrl-C it may wait for ever for a worker that has ended.
+    """
+
+    def __init__(self, source: Iterator[Batch], device: torch.device) -> None:
+        super().__init__(name="fusedet-loader", daemon=True)
+        self._source, self._device, self._stopping = source, device, False
+        self._ready: SimpleQueue[Batch | BaseException | None] = SimpleQueue()
+        self._room = threading.Semaphore(BATCHES_AHEAD)
+        self.start()
+
+    def run(self) -> None:
+        try:
+            while self._room.acquire() and not self._stopping:
+                if (batch := next(self._source, None)) is None:
+                    break
+                indices = torch.as_tensor(batch.indices)
+                batch = batch.with_tables(torch.from_numpy)._replace(indices=indices)
+                self._ready.put(pixels_to_device(batch, self._device))
+        except BaseException as error:
+            self._ready.put(error)
+        self._ready.put(None)
+
+    def batches(self) -> Iterator[Batch]:
+        try:
+            while (batch := self._ready.get()) is not None:
+                if isinstance(batch, BaseException):
+                    raise batch
+                self._room.release()
+                yield batch
+        finally:
+            self.stop(_SECONDS_TO_STOP)
+
+    def stop(self, patience: float | None) -> None:
+        self._stopping = True
+        self._room.release()
+        if threading.current_thread() is not self:  # Garbage is collected on any thread.
+            self.join(patience)
 
 
 def _collate_for_sending(samples: Sequence[Sample]) -> Batch:

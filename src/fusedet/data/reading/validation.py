@@ -74,7 +74,13 @@ def checked_data(
             continue
         if len(truth.labels) or keep_emptied or not (image.boxes or image.unnamed):
             records[image.path] = Record(
-                image.path, info.height, info.width, truth, image.image_id, info.digest
+                image.path,
+                info.height,
+                info.width,
+                truth,
+                image.image_id,
+                info.digest,
+                info.thumbnail,
             )
         else:  # As background it would teach the model to miss its objects.
             problems.append((_EMPTIED, f"{image.path} has no usable box left. Skipped."))

@@ -87,6 +87,7 @@ def metadata_of(predictor: Predictor, module: ExportModule) -> dict[str, Any]:
         metadata["boxes"] = "x0, y0, x1, y1 in the input's pixels"
         tile_size = predictor.framing.tile_size
         metadata |= {"tile": predictor.framing.tiled, "tile_size": tile_size and list(tile_size)}
+        metadata["score_threshold"] = predictor.score_threshold
         metadata["nms"] = module.survivors is not None
         metadata["postprocess"] = model.postprocess.model_dump()
         if (kind := type(model.postprocess)) is not Postprocess:

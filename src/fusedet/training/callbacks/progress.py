@@ -59,6 +59,8 @@ class Reporter(lightning.Callback):
         parts = [self._epoch_title(trainer), f"loss {task.mean_loss():.3f}"]
         if task.validated_step == task.global_step:
             parts += [f"{title} {task.metrics[key]:.3f}" for key, title in task.headline.items()]
+            if task.metrics["images"] < task.metrics["split_images"]:
+                parts.append("(on {images} of {split_images} images)".format(**task.metrics))
         log.info("  ".join([*parts, f"{time.monotonic() - self._epoch_started:.0f} s"]))
 
     def on_validation_start(self, trainer: lightning.Trainer, task: Any) -> None:

@@ -14,12 +14,22 @@ from lightning.pytorch.trainer.states import TrainerFn
 from fusedet import ops
 from fusedet.checkpoints.locating import checkpoint_path
 from fusedet.checkpoints.migrations import FORMAT_VERSION
-from fusedet.checkpoints.reader import CHECKPOINT_SECTION, read_tensor_file
+from fusedet.checkpoints.reader import (
+    CHECKPOINT_SECTION,
+    Checkpoint,
+    checkpoint_from,
+    read_tensor_file,
+)
 from fusedet.data.coco_json import category_ids
-from fusedet.data.split_record import SplitRecord
+from fusedet.data.loading.loader import make_loader
+from fusedet.data.split_record import SplitRecord, labels_digest
+from fusedet.deploy import Predictor
 from fusedet.errors import UserError
+from fusedet.metrics.intervals import Estimates
+from fusedet.models.build import restore_model
 from fusedet.runs.resuming import best_metrics
-from fusedet.runs.run_folder import replaced_atomically, write_json
+from fusedet.runs.run_folder import is_follower, replaced_atomically
+from fusedet.runs.scores import write_metrics
 from fusedet.training.loaders import Loaders
 from fusedet.training.loss_log import DIVERGENCE_CURE
 from fusedet.training.task import Task
@@ -69,14 +79,40 @@ class Checkpoints(lightning.pytorch.callbacks.Checkpoint):
         self.best = best_metrics(run_dir)
         self.best_outputs: dict[int, Any] | None = None
         """The validation behind `best`, unless that came before the run was resumed."""
-        self._digest = ""
+        self._about_data: dict[str, Any] = {}
+
+    def check_best(self, task: Task, loaders: Loaders, trainer: lightning.Trainer) -> None:
+        """Scores a resumed run's best weights again, if the validation data has changed."""
+        if not self.best:
+            return
+        path, estimates = checkpoint_path(self.run_dir, "best"), Estimates()
+        content = read_tensor_file(path)
+        stored, records = checkpoint_from(path, content), loaders.validated_records(trainer)
+        postprocess = self.config["model"].get("postprocess")
+        scored_on = (self.best.get("labels_digest"), stored.config["model"].get("postprocess"))
+        if scored_on != (labels_digest(records, task.classes), postprocess):
+            outputs = self.best_outputs = validate_checkpoint(stored, task, loaders, trainer)
+            metrics, before = task.evaluator.metrics(outputs), self.best[task.score_key]
+            estimates = task.evaluator.analyse(outputs, metrics).estimates
+            self.best = {k: v for k, v in self.best.items() if k != "clean"} | metrics
+            section = content[CHECKPOINT_SECTION]
+            section |= self._data_entries(task) | {"metrics": self.best, "config": self.config}
+            section.pop("early_digest", None)
+            if not is_follower():
+                AtomicCheckpointIO().save_checkpoint(content, path)
+            log.info(
+                "On the present validation data, the best epoch so far scores %.3f. It had %.3f.",
+                *(self.best[task.score_key], before),
+            )
+        if not is_follower():  # also in case the run died between the two files
+            write_metrics(self.run_dir, self.best, estimates)
 
     def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
         key = task.score_key
         if not self.best or task.metrics[key] >= self.best[key]:
             self.best, self.best_outputs = self._save(trainer, task, "best"), task.outputs
             if trainer.is_global_zero:
-                write_json(self.run_dir / "metrics.json", self.best)
+                write_metrics(self.run_dir, self.best, task.estimates)
 
     def on_train_epoch_end(self, trainer: lightning.Trainer, task: Any) -> None:
         self._save(trainer, task, "last")
@@ -101,19 +137,39 @@ class Checkpoints(lightning.pytorch.callbacks.Checkpoint):
         # Within a fit, Lightning counts an epoch only after its hooks.
         epoch = trainer.current_epoch + (trainer.state.fn == TrainerFn.FITTING)
         metrics = task.metrics | {"ops": self.ops_path, "split": "val", "epoch": epoch}
-        self._digest = self._digest or task.data.digest()
-        return {
+        return self._data_entries(task) | {
             "format_version": FORMAT_VERSION,
             "config": self.config,
             "classes": task.classes,
-            "category_ids": category_ids(task.data, "val"),
-            "data_digest": self._digest,
-            "split": (task.data.record or SplitRecord()).packed(),
             "metrics": metrics | self._facts(task)
             if task.validated_step == task.global_step
             else {},
             "finished_epochs": epoch,
         }
+
+    def _data_entries(self, task: Task) -> dict[str, Any]:
+        self._about_data = self._about_data or {
+            "category_ids": category_ids(task.data, "val"),
+            "data_digest": task.data.digest(),
+            "split": (task.data.record or SplitRecord()).packed(),
+        }
+        return self._about_data
+
+
+def validate_checkpoint(
+    stored: Checkpoint, task: Task, loaders: Loaders, trainer: lightning.Trainer
+) -> dict[int, Any]:
+    """A checkpoint's outputs on the images that the trainer validates on, in this process."""
+    model = restore_model(stored, stored.config["model"], stored.image_size)
+    if task.model.task == "detect":
+        model.postprocess = task.model.postprocess
+    device, samples = trainer.strategy.root_device, loaders.val_samples
+    predictor = Predictor(model, stored.classes, task.data_config.framing, device)
+    keys: Any = [(0, index) for index in range(len(loaders.validated_records(trainer)))]
+    batches = make_loader(samples, keys, task.data_config, device)
+    with trainer.precision_plugin.forward_context(), torch.autocast("cpu", enabled=False):
+        outputs: dict[int, Any] = task.evaluator.run(predictor, batches)
+    return outputs
 
 
 class WhatRan(lightning.Callback):
