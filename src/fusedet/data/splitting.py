@@ -237,7 +237,9 @@ def _drawn(
         return len(held_out) + sum(len(group.members) for group in groups)
 
     large = any(len(group.members) > max(3, _LARGE_SHARE * total) for group in ranked)
-    if large and not 0.75 <= size(val) / (fraction * total) <= 1.25:
+    # The images may also have been chosen by their draws, as another run's validation split was.
+    chosen_before = size(val) > (1 + fraction) / 2 * total
+    if chosen_before or (large and not 0.75 <= size(val) / (fraction * total) <= 1.25):
         val, missing = set(), fraction * total - len(held_out)
         for group in ranked:
             if len(group.members) < 2 * missing:  # which brings the size closer

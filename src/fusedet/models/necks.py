@@ -67,7 +67,7 @@ class ExtraLayers(Neck):
     """SSD's neck: the backbone's maps, then smaller ones from a chain of convolutions.
 
     `layers[i]` makes level i + 1. It is left out where the backbone gives that level itself, or
-    where the image is too small for it.
+    where the image is too small for it. A `width` replaces the channels of all the layers.
     """
 
     @validate_call
@@ -77,8 +77,11 @@ class ExtraLayers(Neck):
         layers: list[ExtraLayer],
         first_stride: PositiveInt = 8,
         max_levels: PositiveInt = 6,
+        width: PositiveInt | None = None,
     ) -> None:
         super().__init__()
+        if width is not None:
+            layers = [layer.replaced({"middle": width, "width": width}) for layer in layers]
         self.taken = last_at_each_stride(inputs, first_stride, max_levels)
         self.levels = [inputs[index] for index in self.taken]
         self.layers = nn.ModuleList()
