@@ -61,7 +61,8 @@ def test_and_the_other_commands_say_what_to_do(old_driver):
     result = run_python(OTHERS, **old_driver)
     assert result.stdout.startswith("cpu\n")
     assert "too old (found version 9000). Update NVIDIA's driver" in result.stdout
-    assert result.stdout.endswith("status 1\nstatus 2\n")
+    statuses = [line for line in result.stdout.splitlines() if line.startswith("status")]
+    assert statuses == ["status 1", "status 2"]
     assert "Or set trainer.accelerator=cpu" in result.stderr
     assert "Traceback" not in result.stderr
 

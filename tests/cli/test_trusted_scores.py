@@ -13,7 +13,9 @@ from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.config.job import compose_job
 from fusedet.config.resolve import resolve
 from fusedet.data.shapes import Shapes
+from fusedet.errors import UserError
 from fusedet.runs.history import read_rows
+from fusedet.runs.scores import summarise_folds
 from fusedet.training.assembly import new_model
 from fusedet.training.callbacks.progress import ResultsTable
 from tests.cli.conftest import fusedet, metrics_of, train
@@ -158,6 +160,15 @@ def test_folds_are_resumed_and_audited(trained, shapes, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="130"):
         tuned(trained, "run", f"data={shapes}", "folds=3")
     assert "To continue: fusedet train resume=run\n" in capsys.readouterr().out
+    assert "precision: auto" not in Path("run/config.yaml").read_text()
+    labels = next((shapes / "train").glob("*.json"))
+    before = labels.read_text()
+    labels.write_text(
+        json.dumps((coco := json.loads(before)) | {"annotations": coco["annotations"][1:]})
+    )
+    with pytest.raises(UserError, match="have changed since the first fold"):
+        api.train(resume="run")
+    labels.write_text(before)
     run = api.train(resume="run")
     assert started == ["fold_1", "fold_2", "fold_2", "fold_3"]
     folds, (low, high) = run.metrics["folds"], run.metrics["map_interval"]
@@ -169,6 +180,43 @@ def test_folds_are_resumed_and_audited(trained, shapes, monkeypatch, capsys):
     fusedet("audit", "ckpt=run", "pictures=0")
     assert "Agreement with the labels (best F1): val" in capsys.readouterr().out
     assert Path("run/audit/audit.json").is_file()
+
+
+def test_the_folds_clean_scores_are_joined(tmp_path):
+    fold = {"map": 0.8, "images": 10, "split_images": 10, "labels_digest": "", "per_class": {}}
+    for number, own in enumerate([{}, {"clean": {"images": 4, "map": 0.2}}], 1):
+        (tmp_path / f"fold_{number}").mkdir()
+        (tmp_path / f"fold_{number}/metrics.json").write_text(json.dumps(fold | own))
+    assert summarise_folds(tmp_path, 2)["clean"] == {"images": 14, "map": 0.5}
+
+
+def test_a_benchmark_has_no_folds(tmp_path):
+    with pytest.raises(UserError, match="folds cannot divide it"):
+        api.train(overrides={"data": "coco", "data.root": str(tmp_path), "folds": 2})
+
+
+def seen_in_validation(trainee, run):
+    trained_on = read_checkpoint(Path(trainee)).split.images["train"]
+    return {*trained_on} & {
+        *read_checkpoint(Path(run, "checkpoints/last.ckpt")).split.images["val"]
+    }
+
+
+def test_a_teacher_that_joins_a_resumed_run_has_not_seen_its_validation(trained, shapes):
+    data = f"data={shapes / 'val'}"
+    tuned(trained, "teacher", data, "data.val_fraction=0.2")
+    tuned(trained, "run", data, "data.val_fraction=0.5")
+    assert seen_in_validation("teacher", "run")
+    fusedet("train", "resume=run", "teacher=teacher", "trainer.max_epochs=2")
+    assert not seen_in_validation("teacher", "run")
+
+
+def test_the_record_outlasts_a_run_on_generated_data(trained, shapes):
+    data = f"data={shapes / 'val'}"
+    tuned(trained, "a", data, "data.val_fraction=0.2")
+    tuned("a", "b", *FEW_SHAPES)
+    tuned("b", "c", data, "data.val_fraction=0.5")
+    assert not seen_in_validation("a", "c")
 
 
 def test_an_exported_file_has_the_threshold_but_none_of_the_thumbnails(trained, shapes):

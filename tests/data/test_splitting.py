@@ -1,5 +1,6 @@
 """The hold-out parts no scene, and still has the size that was asked for."""
 
+import hashlib
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,6 +53,66 @@ def test_no_clip_is_on_both_sides(name, count):
     assert {*train // 12}.isdisjoint(val // 12)
     assert len(val) == 12 * max(1, round(0.2 * count))
     assert not {image.path for image in data.splits["val"]} & data.leaked
+
+
+def hashed(*numbers):
+    return hashlib.sha256(repr(numbers).encode()).hexdigest()[:8]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        lambda clip, frame: f"clip{clip}_{frame:04}_left.jpg",
+        lambda clip, frame: f"clip{clip}_{frame:04}_cam1_640x480.jpg",
+        lambda clip, frame: f"{hashed(clip, frame)}-clip{clip}_{frame}.jpg",
+        lambda clip, frame: f"{hashed(clip)}-video1_{frame}.jpg",
+        lambda clip, frame: f"video{clip}/{frame}.jpg",
+    ],
+)
+def test_a_fast_clip_is_known_by_its_name_whatever_surrounds_the_number(name):
+    records = [r for n in range(10) for r in clip(n, 12, lambda i, n=n: name(n, i), pan=6)]
+    train, val = places(split(records), records)
+    assert {*train // 12}.isdisjoint(val // 12)
+    assert len(val) == 24
+
+
+def test_photos_are_no_clip_for_the_name_of_their_one_folder():
+    data = split([photo(n, f"video_2024/{n}.jpg") for n in range(60)])
+    assert len(set(data.groups.values())) == 60
+
+
+@pytest.mark.parametrize("pan", [0.5, 2, 4])
+def test_a_clip_with_random_names_is_put_in_order_by_its_looks(pan):
+    records = list(clip(1, 120, lambda frame: f"{hashed(frame)}{hashed(-frame)}.jpg", pan))
+    train, val = places(data := split(records), records)
+    assert len(val) == 24
+    assert abs(train[:, None] - val).min() > 1
+    assert not {image.path for image in data.splits["val"]} & data.leaked
+
+
+def test_of_joined_folders_with_a_clip_each_a_whole_one_is_held_out():
+    folders = [list(clip(n, 20, lambda i, n=n: f"d{n}/frame_{i}.jpg")) for n in range(5)]
+    data = data_of(records := [image for folder in folders for image in folder])
+    data.unsplit = folders
+    Splitter(data, NO_RECORD, False).hold_out(0.2)
+    train, val = places(data, records)
+    assert (len(train), len(val), len({*val // 20})) == (80, 20, 1)
+
+
+def test_a_stretch_is_no_leak_beside_other_photos():
+    records = list(clip(1, 100, lambda frame: f"frame_{frame}.jpg"))
+    others = [photo(n, f"other/p{n}.jpg") for n in range(30)]
+    first = split(records, test=others)
+    resumed = split(records + others, SplitRecord.of(first), same_run=True)
+    for data in (first, resumed):
+        assert not {image.path for image in data.splits["val"]} & data.leaked
+
+
+def test_a_stretch_leaves_every_class_to_train_on():
+    frames = [list(clip(1, 100, lambda frame: f"{frame}.jpg", labels=label)) for label in (0, 1)]
+    train, val = places(split(records := frames[0][:85] + frames[1][85:]), records)
+    assert val.tolist() == list(range(20))
+    assert train.max() == 99
 
 
 def test_a_videos_name_joins_frames_that_do_not_look_alike():

@@ -12,8 +12,8 @@ import lightning
 from lightning.pytorch.loggers import Logger
 
 from fusedet import ops
-from fusedet.checkpoints.locating import best_if_sweep, fold_folder, fold_folders
-from fusedet.checkpoints.reader import Checkpoint
+from fusedet.checkpoints.locating import best_if_sweep, checkpoint_path, fold_folder, fold_folders
+from fusedet.checkpoints.reader import Checkpoint, read_checkpoint
 from fusedet.config.job import Job
 from fusedet.config.resolve import resolve
 from fusedet.config.schema import RunConfig
@@ -87,15 +87,17 @@ def _folds(
         values = job.values
         if resumed is None:
             config, data = resolve(job)
-            if make_trainer(config.trainer).world_size > 1:
+            if (trainer := make_trainer(config.trainer)).world_size > 1:
                 raise UserError("folds trains on one device. Set trainer.devices=1.")
             backbone = new_model(config, data, auto=job.auto)[1]["backbone"]
             batch_size = job.values["data"]["batch_size"]  # which may be `auto`
-            values = config.stored({"model.backbone": backbone, "data.batch_size": batch_size})
+            found = {"model.backbone": backbone, "trainer.precision": trainer.precision}
+            values = config.stored(found | {"data.batch_size": batch_size})
             run_dir = claim_run_dir(config.run_dir)
             stack.enter_context(locked(run_dir))
         else:
             run_dir = resumed.run_dir
+            _check_division(job, run_dir)
         write_config(run_dir, values)
         record_command(run_dir, job.arguments, resumed is not None)
         run_log.write_to(run_dir)
@@ -110,6 +112,19 @@ def _folds(
                 run_one(replace(job, values=with_overrides(values, own), arguments=None), None)
         metrics = summarise_folds(run_dir, count)
     return Run(run_dir, metrics, metrics["map" if "map" in metrics else "top1"])
+
+
+def _check_division(job: Job, run_dir: Path) -> None:
+    """Stops if the folds that are yet to start would overlap with the first."""
+    count = job.values["folds"]
+    first, *others = (checkpoint_path(fold_folder(run_dir, n + 1), "last") for n in range(count))
+    if first.is_file() and not all(path.is_file() for path in others):
+        record = resolve(job)[1].record
+        if record is None or record.labels != read_checkpoint(first).split.labels:
+            raise UserError(
+                f"The images or labels have changed since the first fold of {run_dir}, so the "
+                "others would overlap with it. Restore them, or start a new run."
+            )
 
 
 def _train(

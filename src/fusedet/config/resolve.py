@@ -40,7 +40,7 @@ def resolve(
     inherited = inherited_settings(job, source) if source else {}
     stand_in = {"data.batch_size": _USUAL_BATCH_SIZE} if job.fits_batch_size else {}
     config = checked(RunConfig, with_overrides(job.values, inherited | stand_in))
-    teacher = _read_teacher(config.teacher) if is_new and config.teacher else None
+    teacher = _read_teacher(config.teacher) if config.teacher and not scored else None
     task = task_of(config.model)
     data = load_data(
         config.data.replaced({"fold": (1, config.folds)}) if config.folds else config.data,

@@ -57,11 +57,21 @@ def load_data(
     """
     given = config.root or str(config.shapes.folder(as_class_folders=task == "classify"))
     root = given if isinstance(given, str) else " + ".join(given)
+    if config.fold and config.kind in ("coco", "voc"):
+        raise UserError(
+            f"data={config.kind} has a benchmark's own splits, so folds cannot divide it. "
+            "Remove folds, or give the images as data=PATH."
+        )
     read, model = partial(_read, config, given, splits, task), scored or resumed
     if model and (config.kind == "folder" or config.fold):
         data, earlier = model.own_data(config, task, read)
     else:
         data, earlier = read(), SplitRecord()
+        if resumed:
+            earlier = resumed.split_record(data, config)
+    record = earlier
+    for source in learns_from:
+        earlier = earlier.after(source.split_record(data, config))
     if config.kind == "folder" or config.fold:
         if resumed and data.digest() != resumed.data_digest:
             log.warning("%s does not give the images that the run was started on.", root)
@@ -69,9 +79,7 @@ def load_data(
             pool = data.splits.get("train", []) + data.splits.pop("val", [])
             data.splits["train"], data.unsplit = list({r.path: r for r in pool}.values()), None
         elif model and (resumed or _is_own(data, config, model)):
-            keep_recorded_splits(data, earlier)
-        for source in learns_from:
-            earlier = earlier.after(source.split_record(data, config))
+            keep_recorded_splits(data, record)
         splitter = Splitter(data, earlier, same_run=model is not None)
         if scored:
             _split_for_scoring(splitter, data, config, splits, scored, earlier)

@@ -8,6 +8,7 @@ data's mean image in the same way, so that a background which all of them share 
 import functools
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy import fft, sparse
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse.csgraph import connected_components, dijkstra, minimum_spanning_tree
 
 from fusedet.data.images import THUMBNAIL_SIDE
 from fusedet.data.reading.names import plain_split, words_of
@@ -39,10 +40,14 @@ _CROWDED_SHARE, _LEAST_BOX_OVERLAP, _PHOTOS_OF_A_CHAIN = 0.4, 0.3, 2.5
 # Of neighbours in a numbered series: the typical similarity in a clip, and that at a cut.
 _FEWEST_FRAMES, _LOOSELY_ALIKE, _SAME_SCENE, _CUT = 3, 0.4, 0.5, 0.3
 _GAIN_OF_NEIGHBOURS = 0.15
+_NEAREST_FRAMES = 8
 
 # Roboflow exports a photo's augmented copies as NAME_jpg.rf.HASH.jpg.
 _COPY_MARK = re.compile(r"(_(jpe?g|png|bmp))?\.rf\.[0-9a-f]{32}", re.IGNORECASE)
-_NUMBERED = re.compile(r"(.*?)(\d+)\D{0,3}")
+# Label Studio puts a hash before each name. A camera or a size may follow a frame's number.
+_UPLOAD_MARK = re.compile(r"[0-9a-f]{8}-")
+_VIEW_MARK = re.compile(r"(?<=\d)([-_ ]((cam|camera|view|ch)[-_]?\d+|\d+x\d+))+$", re.IGNORECASE)
+_NUMBERED = re.compile(r"(.*?)(\d+)\D*")
 _VIDEO_NAME = re.compile(
     r"[-_.](mp4|mov|avi|mkv|webm|m4v|mpe?g|wmv)(?![a-z])|(?<![a-z])(clip|video|sequence)[-_ ]?\d",
     re.IGNORECASE,
@@ -90,7 +95,7 @@ class Similarity:
         thumbnails = table[:, :_CELLS].reshape(-1, THUMBNAIL_SIDE, THUMBNAIL_SIDE)
         spectra = fft.dctn(thumbnails.astype(np.float32), axes=(1, 2), norm="ortho")
         self._vectors, self._boxed = spectra.reshape(-1, _CELLS) * _WEIGHTS, table[:, _CELLS:]
-        places = [_place(image.path) for image in images]
+        places = _places([image.path for image in images])
         self.order = np.array(sorted(range(len(images)), key=places.__getitem__), dtype=int)
         self._known = self.order[np.isin(self.order, known)]
 
@@ -117,6 +122,32 @@ class Similarity:
             best[clip[1:][others[clip[:-1]]]] = best[clip[:-1][others[clip[1:]]]] = 1
         return best * inside
 
+    def in_sequence(self, clip: Array) -> Array:
+        """The indices of a mask of frames, by their names or, if those are shuffled, by looks."""
+        named = self.order[clip[self.order]]
+        links = []
+        for bucket in self._buckets(named):
+            own = self._vectors[bucket] - self._vectors[bucket].mean(0)
+            squares = (own * own).sum(1) - 2 * own @ own.T
+            nearest = squares.argpartition(min(_NEAREST_FRAMES, len(own) - 1))[:, :_NEAREST_FRAMES]
+            links.append(np.stack((bucket.repeat(nearest.shape[1]), bucket[nearest].ravel())))
+        a, b = np.unique(np.hstack(links), axis=1)
+        lengths = [
+            np.linalg.norm(self._vectors[a[part]] - self._vectors[b[part]], axis=1) + 1
+            for part in np.array_split(np.arange(len(a)), len(links))
+        ]
+        # From one end of each tree, along the most alike frames, to its other end.
+        near = sparse.csr_matrix((np.hstack(lengths), (a, b)), (len(clip), len(clip)))
+        graph = minimum_spanning_tree(near)
+        parts = connected_components(graph, directed=False)[1]
+        seen = named
+        for _ in range(2):
+            ends = seen[::-1][np.unique(parts[seen[::-1]], return_index=True)[1]]
+            reach = dijkstra(graph, directed=False, indices=ends, min_only=True)
+            seen = named[np.lexsort((reach[named], parts[named]))]
+        by_names, by_looks = ((np.diff(self._vectors[o], axis=0) ** 2).sum() for o in (named, seen))
+        return seen if 2 * by_looks < by_names else named
+
     def _find_shots(self, copies: Sequence[Array]) -> Array:
         """Labels for the images that are linked by what they show."""
         count = len(self.photos)
@@ -137,9 +168,11 @@ class Similarity:
     def _find_clips(self, places: Sequence[tuple[str, int]]) -> Iterator[Array]:
         """The runs of numbered files that are a video's frames, by their names and looks."""
         mean = self._vectors[self._known].sum(0) / max(1, len(self._known))
+        folders = {name.rpartition("/")[0] for name, _ in places if name}
         for name, members in itertools.groupby(self.order, key=lambda index: places[index][0]):
             frames, ending = np.array(list(members)), "/".join(name.split("/")[-2:])
-            if _VIDEO_NAME.search(ending):
+            # The one folder of all the images may be named for anything.
+            if _VIDEO_NAME.search(ending if len(folders) > 1 else ending.rpartition("/")[2]):
                 yield frames
                 continue
             # One copy stands for each photo.
@@ -237,11 +270,16 @@ def _without_splits(folder: Path) -> str:
     return "/".join(part for part in folder.parts if part != "images" and not plain_split(part))
 
 
-def _place(path: Path | None) -> tuple[str, int]:
-    """The series of numbered files that one belongs to, and its number."""
-    if path is None:
-        return "", 0
-    stem = _COPY_MARK.sub("", path.stem)
-    numbered = _NUMBERED.fullmatch(stem)
-    prefix, number = (numbered[1], int(numbered[2])) if numbered else (stem, 0)
-    return f"{_without_splits(path.parent)}/{prefix}", number
+def _places(paths: Sequence[Path | None]) -> list[tuple[str, int]]:
+    """For each file, the series of numbered ones that it belongs to, and its number."""
+    stems = [_COPY_MARK.sub("", path.stem) if path else "" for path in paths]
+    starts = Counter(stem[:9] for stem in set(stems))
+
+    def place(path: Path, stem: str) -> tuple[str, int]:
+        if _UPLOAD_MARK.match(stem) and starts[stem[:9]] == 1:  # A shared one is a clip's name.
+            stem = stem[9:]
+        numbered = _NUMBERED.fullmatch(_VIEW_MARK.sub("", stem))
+        prefix, number = (numbered[1], int(numbered[2])) if numbered else (stem, 0)
+        return f"{_without_splits(path.parent)}/{prefix}", number
+
+    return [place(path, stem) if path else ("", 0) for path, stem in zip(paths, stems, strict=True)]

@@ -59,6 +59,12 @@ class Splitter:
         self._similarity = Similarity(sightings)
         self._groups = self._similarity.groups
         self._trained = np.array(["train" in splits for splits in self._recorded], dtype=bool)
+        gap = {record.digest for record in data.gap}
+        beside = [
+            sighting.digest in gap or (same_run and splits == {"gap"})
+            for sighting, splits in zip(sightings, self._recorded, strict=True)
+        ]
+        self._cut_clips = set(self._groups[np.array(beside, dtype=bool)].tolist())
         data.groups = dict(zip(self._index, self._groups.tolist(), strict=False))
 
     def hold_out(self, fraction: float, fold: Fold | None = None) -> None:
@@ -74,8 +80,10 @@ class Splitter:
         }
         sides["val"] |= [splits == {"val"} for splits in self._recorded]
         sides["gap"] = np.array([splits == {"gap"} for splits in self._recorded], dtype=bool)
-        for pool in pools:
-            self._split_pool(self._mask(pool), sides, fraction, fold)
+        masks = [*map(self._mask, pools)]
+        # A folder that is one clip need not be cut, if there are others to hold out.
+        for mask in [pooled] if any(map(self._clips_to_cut, masks)) else masks:
+            self._split_pool(mask, sides, fraction, fold)
         placed = defaultdict(list)
         for record in train:
             index = self._index[record.path]
@@ -93,7 +101,7 @@ class Splitter:
         """Fills in the data's `leaked`. If it `trains`, its own training split counts as seen."""
         seen = self._trained | self._mask(self._data.splits.get("train", []) if trains else [])
         leaked = np.isin(self._groups, self._groups[seen])
-        for clip in self._clips_to_cut(self._mask(self._records)):
+        for clip in self._cut_clips.union(self._clips_to_cut(self._mask(self._records))):
             # The scene is the same throughout, so only the likeness of single images can count.
             inside = self._groups == clip
             leaked[inside] = self._similarity.nearness(clip, seen)[inside] >= ALIKE
@@ -110,6 +118,7 @@ class Splitter:
         if not self._same_run and (held & ~trained)[pool].mean() > _MOST_INHERITED:
             held[:] = False
         for clip in (clips := self._clips_to_cut(pool)):
+            self._cut_clips.add(clip)
             rest &= self._groups != clip
             stretch, gap = self._stretch(pool & (self._groups == clip), sides, fraction, fold)
             val, sides["gap"] = val | stretch, sides["gap"] | gap
@@ -132,14 +141,16 @@ class Splitter:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Masks of a clip's validation frames, and of the gap between them and the others."""
         similarity, group = self._similarity, self._groups[clip][0]
-        frames, val = similarity.order[clip[similarity.order]], clip & sides["val"]
+        frames, val = similarity.in_sequence(clip), clip & sides["val"]
         if fold or not (self._same_run and val.any()):
             unseen = ~sides["train"] & (similarity.nearness(group, sides["train"]) < ALIKE)
             if fold or not (val := val & unseen).any():
                 open_frames, count = frames[unseen[frames]], max(1, round(fraction * len(frames)))
                 val = np.zeros_like(clip)
-                parts = np.array_split(open_frames, fold[1]) if fold else [open_frames[-count:]]
-                val[parts[fold[0] - 1 if fold else 0]] = True
+                if fold:
+                    val[np.array_split(open_frames, fold[1])[fold[0] - 1]] = True
+                else:
+                    val[self._harmless_stretch(open_frames, count)] = True
                 val = clip & np.isin(similarity.photos, similarity.photos[val])
         if not val.any():
             return val, val.copy()
@@ -154,6 +165,18 @@ class Splitter:
         droppable = ranked[~(val | (sides["train"] & self._same_run))[ranked]]
         gap[droppable[: int(_MOST_GAP * len(frames))]] = True
         return val, gap
+
+    def _harmless_stretch(self, frames: np.ndarray, count: int) -> np.ndarray:
+        """The last `count` frames, or others if that leaves more classes to train on."""
+        last, margin = max(0, len(frames) - count), int(_MOST_GAP * len(frames))
+
+        def classes_left(start: int) -> int:
+            left = self._mask(self._data.splits["train"])
+            left[frames[max(0, start - margin) : start + count + margin]] = False
+            return len(_labels(self._records_in(left)))
+
+        start = max([last, 0, *(last * part // 4 for part in (3, 2, 1))], key=classes_left)
+        return frames[start : start + count]
 
     def _clips_to_cut(self, images: np.ndarray) -> list[int]:
         """The groups that cannot be held out whole, if they have nearly all of these images.
@@ -208,7 +231,7 @@ class Splitter:
             "training images are held out for it (data.val_fraction)."
         )
         groups = len({data.groups[record.path] for record in pooled})
-        if any(self._clips_to_cut(self._mask(pool)) for pool in pools):
+        if self._cut_clips:
             data.notes.append(
                 "They look like one clip, or one for each class. So a stretch is held out, and the "
                 f"{len(data.gap)} images beside it are not used. The score holds only for these "
@@ -216,6 +239,9 @@ class Splitter:
             )
         elif groups < len(pooled):
             data.notes.append(f"Copies and frames of a clip stay together, in {groups} groups.")
+        if unlearned := sorted(_labels(pooled) - _labels(data.splits.get("train", []))):
+            names = ", ".join(data.classes[label] for label in unlearned if label != _ANY_CLASS)
+            data.notes.append(f"No training image shows {names}. Label more, to learn it.")
         if unscored := sorted(_labels(pooled) - _labels(data.splits["val"])):
             names = ", ".join(data.classes[label] for label in unscored)
             data.notes.append(f"No validation image shows {names}. Label more, to get a score.")

@@ -55,6 +55,10 @@ def summarise_folds(run_dir: Path, count: int) -> dict[str, Any]:
     metrics = _joined(folds, figures, ["images"])
     metrics["split_images"] = sum(fold["split_images"] for fold in folds)
     metrics["labels_digest"] = "".join(fold["labels_digest"] for fold in folds)
+    if any("clean" in fold for fold in folds):
+        clean = [fold.get("clean", fold) for fold in folds]
+        shared = [key for key in FIGURES if all(key in own for own in clean)]
+        metrics["clean"] = _joined(clean, shared, ["images"])
     estimates: Estimates = {}
     for key in (headline := [key for key in figures if f"{key}_interval" in folds[0]]):
         each = [_estimate(folder, fold, key) for folder, fold in zip(folders, folds, strict=True)]

@@ -64,10 +64,12 @@ class WeightUpdate:
 
     def apply(self, clip: bool = True) -> None:
         """Uses up the parameters' gradients."""
+        device = self.optimizer.param_groups[0]["params"][0].device
         try:
-            if clip:
-                self.clip()
-            self.optimizer.step()
+            with torch.autocast(device.type, enabled=False):  # which would round Muon differently
+                if clip:
+                    self.clip()
+                self.optimizer.step()
         finally:
             self.optimizer.zero_grad()
         if self.average is not None:

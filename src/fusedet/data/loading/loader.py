@@ -48,6 +48,8 @@ class _Reader(threading.Thread):
 
     def run(self) -> None:
         try:
+            if self._device.type == "cuda" and self._device.index is not None:
+                torch.cuda.set_device(self._device)  # A new thread would take memory on GPU 0.
             while self._room.acquire() and not self._stopping:
                 if (batch := next(self._source, None)) is None:
                     break
