@@ -338,6 +338,8 @@ def test_official_voc(tmp_path):
     from_zero = [("cat", (9, 4, 30, 25))]
     assert understood(data) == {"train": {"a": from_zero, "b": from_zero}, "val": {"c": from_zero}}
     assert data.splits["val"][0].truth.difficult.tolist() == [True]
+    [[trained_on]] = read_folder(tmp_path / "VOCdevkit/VOC2012").splits.values()
+    assert SplitRecord.of(data).splits_of(trained_on) == {"train"}
 
 
 @pytest.mark.parametrize(

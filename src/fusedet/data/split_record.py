@@ -42,7 +42,10 @@ class SplitRecord:
         splits = {split: records for split, records in data.splits.items() if split != "test"}
         splits |= {"gap": data.gap} if data.gap else {}
         known = [record for records in splits.values() for record in records if record.thumbnail]
-        images = {s: [ImageKey.of(r) for r in records if r.digest] for s, records in splits.items()}
+        images = {
+            split: [ImageKey.of(r) for r in records if r.digest or r.path.is_file()]
+            for split, records in splits.items()
+        }
         labels = {split: labels_digest(records, data.classes) for split, records in splits.items()}
         return cls(images, labels, {record.digest: appearance_of(record) for record in known})
 
