@@ -178,7 +178,8 @@ def test_folds_are_resumed_and_audited(trained, shapes, monkeypatch, capsys):
     assert api.evaluate("run/fold_2")["map"] == folds[1]["map"]
     assert run.best.is_file()
     fusedet("audit", "ckpt=run", "pictures=0")
-    assert "Agreement with the labels (best F1): val" in capsys.readouterr().out
+    assert "Agreement with the labels (best F1): val" in (said := capsys.readouterr().out)
+    assert "Fold 3 of 3 holds out" in said.rpartition("fold_3")[2]
     assert Path("run/audit/audit.json").is_file()
 
 

@@ -159,7 +159,7 @@ def _split_for_scoring(
     pools = data.unsplit_folders()
     known = any(4 * sum(bool(record.splits_of(r)) for r in pool) > len(pool) for pool in pools)
     if known or _is_own(data, config, model):
-        splitter.hold_out(model.config["data"]["val_fraction"])
+        splitter.hold_out(model.config["data"]["val_fraction"], config.fold if known else None)
     elif data.unsplit and "val" in data.splits:
         splitter.hold_out(config.val_fraction)
     elif splits and list(data.splits) == ["train"]:
