@@ -42,6 +42,7 @@ def test_the_tuned_recipe_trains_on_3000_boxes_an_image_in_2500_mb(tmp_path):
     write_crowds(tmp_path / "data", "valid", 8)
     data = ("data=folder", f"data.root={tmp_path / 'data'}", "data.augment.plain_share=0.5")
     model = ("model=ssd_resnet_plus", "model.pretrained=false", "ops=fused")
+    model += ("model.backbone.frozen_stages=1",)  # as with the recipe's pretrained weights
     own = ("trainer.max_epochs=2", "trainer.accelerator=cpu", f"run_dir={tmp_path / 'run'}")
     printed = run_python(MEASURED, "train", *data, *model, *own).stdout
     assert "From epoch 2 it trains on whole images" in printed
