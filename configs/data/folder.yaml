@@ -6,6 +6,7 @@ format: auto # auto, coco, voc, yolo, cvat, label_studio, labelme or csv
 train: { images: null, labels: null }
 val: { images: null, labels: null }
 test: { images: null, labels: null }
+unlabelled: null # a folder of images without labels, which the teacher labels
 merge: null # {animal: [cat, dog]} makes one class of several
 classes: null # [cat, dog] keeps only these
 strict: false # stop at a label that cannot be used, instead of skipping it

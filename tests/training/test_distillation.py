@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 import fusedet
 from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.errors import UserError
-from fusedet.training.distillation import Teacher, load_teacher
+from fusedet.training.distillation import Teacher, load_teacher, unexplained_variance
 from tests.configs import FEW_SHAPES, TINY, as_overrides
 from tests.models.test_zoo import SIZE, TARGETS, model_of
 from tests.programs import REPOSITORY
@@ -34,6 +35,7 @@ def test_a_copy_of_the_teacher_has_nothing_to_learn():
         predictor.bias.data[4] = 3
     losses = Teacher(model, [0, 1, 2]).losses(model, images, TARGETS)
     assert losses.pop("teacher") < 1e-4
+    assert "features" not in losses  # since the teacher has frozen them
     torch.testing.assert_close(losses, model.losses(images, TARGETS))
 
 
@@ -56,3 +58,38 @@ def test_classes_go_by_name():
     assert load_teacher(str(TRAINED), classes[::-1], [SIZE]).labels.tolist() == [2, 1, 0]
     with pytest.raises(UserError, match=r"teacher: .* lacks the classes \['yak'\]"):
         load_teacher(str(TRAINED), ["yak"], [SIZE])
+
+
+def test_features_are_matched_up_to_any_1x1_convolution():
+    generator = torch.Generator().manual_seed(0)
+    own, unrelated = torch.randn(2, 4, 6, 16, 16, generator=generator)
+    mixed = torch.einsum("nchw,dc->ndhw", own, torch.randn(9, 6, generator=generator)) + 5
+    nowhere = torch.zeros(4, 1, 16, 16)
+    # The ridge of 0.1 leaves 0.1 / 1.1 of independent channels.
+    assert unexplained_variance(own, mixed, nowhere) == pytest.approx(1 / 11, abs=0.01)
+    assert unexplained_variance(own, unrelated, nowhere) == pytest.approx(1, abs=0.01)
+
+
+def test_half_of_the_weight_lies_where_the_teacher_is_confident():
+    own, noise = torch.randn(2, 8, 4, 32, 32, generator=torch.Generator().manual_seed(0))
+    confidence = torch.zeros(8, 1, 32, 32)
+    confidence[..., :8, :8] = 0.9
+    wrong_on_objects = torch.where(confidence > 0, noise, own)
+    right = 15 / 16 / 2  # the share of the weight on background, and so the correlation
+    misfit = unexplained_variance(own, wrong_on_objects, confidence)
+    assert misfit == pytest.approx(1 - right**2 / 1.1, abs=0.03)
+
+
+def test_the_gradient_is_that_of_the_loss_with_its_convolution_solved_anew():
+    own, wanted, step = torch.randn(3, 2, 5, 6, 6, generator=torch.Generator().manual_seed(0))
+    loss = partial(unexplained_variance, wanted=wanted, confidence=wanted[:, :1].sigmoid())
+    (gradient,) = torch.autograd.grad(loss(own.requires_grad_()), own)
+    slope = (loss(own + 0.01 * step) - loss(own - 0.01 * step)) / 0.02
+    assert (gradient * step).sum() == pytest.approx(slope.item(), rel=0.02)
+
+
+def test_the_teacher_looks_at_its_share_of_a_batch():
+    model, seen = model_of("model=ssd_resnet_plus", factor=8), []
+    model.neck.register_forward_hook(lambda module, given, levels: seen.append(len(levels[0])))
+    Teacher(model, [0, 1, 2], 0.3).losses(model_of(factor=8), torch.randn(4, 3, *SIZE), TARGETS)
+    assert seen == [2]

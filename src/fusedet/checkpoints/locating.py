@@ -10,6 +10,7 @@ from fusedet.checkpoints.migrations import migrated_argument
 from fusedet.errors import UserError
 
 TRIAL_FILE = "trial.json"
+TEACHER_FOLDER = "teacher"
 UNFINISHED: dict[str, Any] = {"overrides": {}, "score": None, "error": "It did not finish."}
 
 

@@ -157,6 +157,30 @@ def compose_job(verb: str, settings: Mapping[str, Any], config_dir: Path | None 
         raise UserError(explain(error, verb, arguments)) from error
 
 
+def teacher_entry(job: Job) -> str | None:
+    """The zoo entry that `teacher` names, unless it names a path."""
+    name = job.values.get("teacher")
+    is_entry = isinstance(name, str) and name.isidentifier() and has_config(f"model/{name}")
+    return name if is_entry and not Path(name).exists() else None
+
+
+def teacher_job(entry: str, student: Mapping[str, Any]) -> Job:
+    """The training of a zoo entry on a student's resolved data, for at most as many epochs."""
+    job = compose_job("train", {"model": entry, "data": student["data"]["kind"]})
+    if job.values["model"].get("task") != "detect":
+        raise UserError(f"teacher={entry} is a classifier. Name a detector.")
+    epochs, own = student["trainer"]["max_epochs"], job.values["trainer"]
+    is_short = epochs < own["max_epochs"]
+    trainer = student["trainer"] | {
+        "max_epochs": min(epochs, own["max_epochs"]),
+        "check_val_every_n_epoch": own["check_val_every_n_epoch"],
+    }
+    shared = {key: student[key] for key in ("data", "ops", "cuda_graph", "seed")}
+    settled = ("data.", "trainer.max_epochs") if is_short else "data."
+    auto = frozenset(key for key in job.auto if not key.startswith(settled))
+    return Job(job.values | shared | {"trainer": trainer}, {}, auto)
+
+
 def _by_dotted_keys(settings: Mapping[str, Any], config: DictConfig) -> Iterator[tuple[str, Any]]:
     """A dict for a section of the config sets only its own keys, unless it names a class."""
     for key, value in settings.items():

@@ -83,7 +83,7 @@ def follow_data(
             break
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
     choose(**_model_settings(records, choose().data))
-    views = sum(views_per_epoch(records, choose().data.framing))
+    views = sum(views_per_epoch(data.training_records, choose().data.framing))
     factor = np.clip(math.sqrt(_USUAL_IMAGES / views), *_LENGTH_FACTORS)
     result = choose(max_epochs=max(1, round(factor * config.trainer.max_epochs)))
     always_shown = (key for key in _KEYS if key in free and not key.startswith("model."))

@@ -5,12 +5,14 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from fusedet.checkpoints.locating import TEACHER_FOLDER
 from fusedet.checkpoints.reader import Checkpoint, pretrained_run, read_checkpoint
 from fusedet.config import recipe
-from fusedet.config.job import Job
+from fusedet.config.job import Job, teacher_entry
 from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData
 from fusedet.data.dataset import load_data
+from fusedet.data.unlabelled import add_unlabelled
 from fusedet.deploy.tiling import stored_tiles
 from fusedet.errors import UserError
 from fusedet.models.build import task_of
@@ -40,7 +42,9 @@ def resolve(
     inherited = inherited_settings(job, source) if source else {}
     stand_in = {"data.batch_size": _USUAL_BATCH_SIZE} if job.fits_batch_size else {}
     config = checked(RunConfig, with_overrides(job.values, inherited | stand_in))
-    teacher = _read_teacher(config.teacher) if config.teacher and not scored else None
+    is_taught = config.teacher is not None and not scored
+    is_trained = is_taught and not teacher_entry(job)
+    teacher = _read_teacher(str(config.teacher)) if is_trained else None
     task = task_of(config.model)
     data = load_data(
         config.data.replaced({"fold": (1, config.folds)}) if config.folds else config.data,
@@ -49,6 +53,7 @@ def resolve(
         scored=scored,
         resumed=resumed,
         learns_from=[run for run in (source, teacher) if run],
+        inherits_fold=bool(teacher and _is_teacher_of_fold(teacher, config)),
         all_problems=all_problems,
     )
     if resumed and resumed.classes != data.classes:
@@ -57,6 +62,8 @@ def resolve(
             f"{resumed.classes}. Point data.root at that data."
         )
     if task == "detect":
+        if is_taught and (folder := config.data.unlabelled_folder):
+            add_unlabelled(data, folder)
         if config.follow_data:
             config = recipe.follow_data(config, job.auto - inherited.keys(), data, bool(source))
         recipe.warn_of_clashes(config.data, data)
@@ -70,7 +77,7 @@ def _validation_rate(config: RunConfig, data: DetectionData) -> int:
     trainer, epochs = config.trainer, config.trainer.max_epochs
     if trainer.max_steps > 0:
         images = trainer.max_steps * trainer.accumulate_grad_batches * config.data.batch_size
-        epochs = min(epochs, images // len(data.splits["train"]))
+        epochs = min(epochs, images // len(data.training_records))
     if value_at(trainer, "max_time"):  # Then nobody knows the length.
         return 1
     return max(1, min(trainer.check_val_every_n_epoch, epochs // _FEWEST_VALIDATIONS))
@@ -96,6 +103,11 @@ def inherited_settings(job: Job, run: Checkpoint) -> dict[str, Any]:
     if tiled and ("tile" in names or own.get("tile")) and tile_size != run.image_size:
         names += ["tile_size"] * is_open("tile_size")
     return {f"data.{name}": stored.get(name) for name in names}
+
+
+def _is_teacher_of_fold(teacher: Checkpoint, config: RunConfig) -> bool:
+    fold = tuple(teacher.config["data"].get("fold") or ())
+    return fold == config.data.fold and Path(str(config.teacher)).name == TEACHER_FOLDER
 
 
 def _read_teacher(source: str) -> Checkpoint:

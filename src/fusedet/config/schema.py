@@ -81,6 +81,7 @@ class RunConfig(Settings):
     run_dir: str | None = None
     resume: str | None = None
     teacher: str | None = None
+    teacher_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     follow_data: bool = False
     folds: Annotated[int, Field(ge=2)] | None = None
     patience: PositiveInt | None = None
@@ -92,7 +93,10 @@ class RunConfig(Settings):
         `findings` are what the run has settled since, by dotted keys: its anchors, say.
         """
         paths = {"data.root": self.data.absolute_root}
-        paths["teacher"] = self.teacher and str(Path(self.teacher).expanduser().absolute())
+        if self.teacher:
+            paths["teacher"] = str(Path(self.teacher).expanduser().absolute())
+        if folder := self.data.unlabelled_folder:
+            paths["data.unlabelled"] = str(folder)
         values = self.model_dump(mode="json", exclude_unset=True)
         values["data"]["workers"] = "auto" if self.data.workers is None else self.data.workers
         return with_overrides(values, {**paths, **findings})

@@ -56,6 +56,7 @@ class DataConfig(Selection):
     train: SplitFiles = SplitFiles()
     val: SplitFiles = SplitFiles()
     test: SplitFiles = SplitFiles()
+    unlabelled: str | None = None
     shapes: Shapes = Shapes()
     val_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     fold: tuple[PositiveInt, PositiveInt] | None = None
@@ -98,6 +99,10 @@ class DataConfig(Selection):
     def absolute_root(self) -> str | list[str] | None:
         roots = [str(root) for root in self.roots]
         return roots if len(roots) > 1 else next(iter(roots), None)
+
+    @property
+    def unlabelled_folder(self) -> Path | None:
+        return Path(self.unlabelled).expanduser().absolute() if self.unlabelled else None
 
     @property
     def training_size(self) -> Size:

@@ -14,6 +14,7 @@ from fusedet.data.reading.fixed_layouts import read_class_folders, read_coco, re
 from fusedet.data.records import SPLITS
 from fusedet.data.split_record import SplitRecord
 from fusedet.data.splitting import Splitter, keep_recorded_splits, shared_images
+from fusedet.data.unlabelled import without_unlabelled
 from fusedet.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ def load_data(
     scored: TrainedModel | None = None,
     resumed: TrainedModel | None = None,
     learns_from: Sequence[TrainedModel] = (),
+    inherits_fold: bool = False,
     all_problems: bool = False,
 ) -> DetectionData:
     """Reads, checks and splits the data, and logs what was found.
@@ -53,6 +55,7 @@ def load_data(
         scored: The model to score. It finds its own data split as it was.
         resumed: The model to train further. So does that.
         learns_from: The models to fine-tune or distil. What they trained on is not held out.
+        inherits_fold: Whether they have held out this very fold, which is not divided again.
         all_problems: Whether to show every problem, and not only the first few.
     """
     given = config.root or str(config.shapes.folder(as_class_folders=task == "classify"))
@@ -84,7 +87,7 @@ def load_data(
         if scored:
             _split_for_scoring(splitter, data, config, splits, scored, earlier)
         else:
-            splitter.hold_out(config.val_fraction, config.fold)
+            splitter.hold_out(config.val_fraction, None if inherits_fold else config.fold)
         splitter.mark_leaks(trains=not scored)
         if not scored and "val" not in data.splits and earlier.images.get("train"):
             raise UserError(
@@ -138,7 +141,8 @@ def _read(
             )
         return read_class_folders(root, config)
     if config.kind in ("folder", "shapes"):
-        return read_folder(root, config.format, config.named_splits, config)
+        data = read_folder(root, config.format, config.named_splits, config)
+        return without_unlabelled(data, folder) if (folder := config.unlabelled_folder) else data
     return (read_coco if config.kind == "coco" else read_voc)(str(root), splits, config)
 
 

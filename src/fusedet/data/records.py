@@ -62,6 +62,7 @@ class DetectionData:
         groups: A number for each image's path, which it shares with its copies and its clip.
         leaked: The images that are of one group with an image that is or was trained on.
         gap: The frames of a clip that lie between its splits, and are not used.
+        unlabelled: Further images to train on, whose boxes come from a teacher.
         record: The split of a run on this data, with those of the runs that it learns from.
     """
 
@@ -76,7 +77,16 @@ class DetectionData:
     groups: dict[Path, int] = field(default_factory=dict)
     leaked: set[Path] = field(default_factory=set)
     gap: list[Record] = field(default_factory=list)
+    unlabelled: list[Record] = field(default_factory=list)
     record: "SplitRecord | None" = None
+
+    @property
+    def truths(self) -> list[GroundTruth]:
+        return [record.truth for split in self.splits.values() for record in split]
+
+    @property
+    def training_records(self) -> list[Record]:
+        return [*self.splits.get("train", []), *self.unlabelled]
 
     def unsplit_folders(self) -> list[list[Record]]:
         """The training images of each folder that has no validation split."""

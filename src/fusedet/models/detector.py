@@ -1,6 +1,7 @@
 """The single-shot detector."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,13 @@ from fusedet.detection.structures import HeadMaps, Size
 from fusedet.models.backbones.base import BaseBackbone
 from fusedet.models.heads import Head
 from fusedet.models.necks import Neck
+
+
+class Features(NamedTuple):
+    """The backbone's maps and the neck's, each finest first."""
+
+    stages: Sequence[Tensor]
+    levels: Sequence[Tensor]
 
 
 class Detector(nn.Module):
@@ -67,10 +75,14 @@ class Detector(nn.Module):
         corners = self.loss.offset_coder.decode(predictions.offsets, predictions.anchors)
         return corners, self.loss.scores(predictions.logits)
 
-    def head_maps(self, images: Tensor) -> HeadMaps:
-        """The head's output for each level, with the anchors."""
+    def features(self, images: Tensor) -> Features:
         stages = self.backbone.renormalized_forward(images)
-        maps = self.head(self.neck(stages), stages[-1])
+        return Features(stages, self.neck(stages))
+
+    def head_maps(self, images: Tensor, features: Features | None = None) -> HeadMaps:
+        """The head's output for each level, with the anchors."""
+        stages, levels = features or self.features(images)
+        maps = self.head(levels, stages[-1])
         counts = [len(cell) for cell in self.anchor_shapes]
         values = self.head.values_per_anchor or maps[0].shape[1] // counts[0]
         return HeadMaps(maps, counts, values, self._anchors_for(images, maps))

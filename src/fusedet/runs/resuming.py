@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _CHANGEABLE = (
     "resume", "trainer", "ops", "cuda_graph", "patience", "logger", "teacher",
     "data.root", "data.batch_size", "data.workers", "data.cache_gb", "data.decode",
-    "data.train", "data.val", "data.test", *CAP_KEYS,
+    "data.unlabelled", "data.train", "data.val", "data.test", *CAP_KEYS,
 )  # fmt: skip
 
 

@@ -124,16 +124,20 @@ def _thawed(
     return model, config
 
 
+def check_student(model: torch.nn.Module) -> None:
+    if not isinstance(model, Detector):
+        raise UserError("teacher is for detectors, but this model is a classifier. Remove it.")
+
+
 def make_task(
     config: RunConfig, data: DetectionData, model: torch.nn.Module, capture: bool
 ) -> Task:
     """The Lightning module that trains `model` as the config says."""
     teacher = None
     if config.teacher is not None:
-        if not isinstance(model, Detector):
-            raise UserError("teacher is for detectors, but this model is a classifier. Remove it.")
+        check_student(model)
         sizes = (config.data.training_size, config.data.image_size)
-        teacher = load_teacher(config.teacher, data.classes, sizes)
+        teacher = load_teacher(config.teacher, data.classes, sizes, config.teacher_share)
     settings = (config.data, config.optim, config.seed, capture, teacher)
     return TASKS[task_of(config.model)](model, data, *settings)
 

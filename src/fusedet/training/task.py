@@ -79,7 +79,7 @@ class Task(lightning.LightningModule, ABC):
         self.data_config = data_config
         self.optim_config = optim_config
         self.learning_rate = 0.0
-        self.losses = LossLog(data.splits.get("train", []))
+        self.losses = LossLog(data.training_records)
         self.seed = seed
         self.cuda_graph = cuda_graph
         """Whether to capture the step, if it runs on a GPU."""

@@ -1,5 +1,6 @@
 """Validating raw labels against their images, and converting them to records."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -18,6 +19,8 @@ from fusedet.data.reading.selection import EVERYTHING, Selection
 from fusedet.data.records import SPLITS, DetectionData, Record
 from fusedet.detection import GroundTruth
 from fusedet.errors import UserError
+
+log = logging.getLogger(__name__)
 
 # Resizing rounds each side, which moves the aspect ratio a little.
 _ASPECT_TOLERANCE = 0.02
@@ -159,6 +162,19 @@ def truth_of(boxes: Sequence[RawBox], labels: dict[str, int]) -> GroundTruth:
         np.array([box.crowd for box in boxes], dtype=bool),
         np.array([box.difficult for box in boxes], dtype=bool),
     )
+
+
+def unlabelled_records(paths: Sequence[Path]) -> list[Record]:
+    """A record without boxes for each image that can be read."""
+    records, nothing = [], truth_of([], {})
+    infos = _image_infos([RawImage(path, path, None) for path in paths], open_images=True)
+    for path, info in zip(paths, infos, strict=True):
+        if isinstance(info, UserError):
+            log.warning("  %s Skipped.", info)
+        else:
+            size = info.height, info.width
+            records.append(Record(path, *size, nothing, None, info.digest, info.thumbnail))
+    return records
 
 
 def _image_infos(images: Sequence[RawImage], open_images: bool) -> list[ImageInfo | UserError]:
