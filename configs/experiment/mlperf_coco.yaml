@@ -4,6 +4,7 @@ defaults:
   - override /model: ssd_resnet34
   - override /optim: sgd
   - override /data: coco
+  - override /recipe: none
 
 data:
   augment:

@@ -7,6 +7,7 @@ defaults:
   - coder: null # the loss's own, here and below
   - assigner: null
   - postprocess: nms
+  - optional recipe: ssd_resnet # recipe/DATA_ssd_resnet.yaml
   - _self_
 
 name: ssd_resnet

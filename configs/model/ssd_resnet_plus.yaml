@@ -1,12 +1,12 @@
 # The modern recipe: a whole ResNet-18, a two-way neck, a shared head, and one point per cell.
 defaults:
   - ssd_resnet
-  - optional recipe: ssd_resnet_plus # recipe/DATA_ssd_resnet_plus.yaml
   - _self_
   - override backbone: resnet18_full
   - override neck: pan
   - override head: shared
   - override loss: task_aligned
+  - override recipe: ssd_resnet_plus
 
 name: ssd_resnet_plus
 

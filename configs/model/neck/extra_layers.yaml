@@ -1,6 +1,6 @@
 _target_: fusedet.models.ExtraLayers
 first_stride: ${auto:8}
-max_levels: 6
+max_levels: ${auto:6}
 layers:
   - { middle: 256, width: 512, stride: 2, padding: 1 }
   - { middle: 256, width: 512, stride: 2, padding: 1 }

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,8 @@ def follow_data(
     for gentler in _GENTLER:
         if _share_cut_unaimed(records, choose(**gentler).data) <= _TOLERATED_CUT:
             break
+    if (padded := _padded_levels(config.model["neck"])) and choose().data.augment.patch < 1:
+        choose(**{"max_levels": padded} if levels <= free else {"patch": 1.0})
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
     choose(**_model_settings(records, choose().data))
     views = sum(views_per_epoch(data.training_records, choose().data.framing))
@@ -115,6 +117,14 @@ def warn_of_clashes(config: DataConfig, data: DetectionData) -> None:
             )
         elif key != "vertical_flip":  # which is off unless it is asked for
             log.info("  More of %s could confuse the classes %s.", setting, names)
+
+
+def _padded_levels(neck: Mapping[str, Any]) -> int | None:
+    """The levels before the first unpadded layer of SSD's neck, which a patch is too small for."""
+    if not str(neck.get("_target_")).endswith(".ExtraLayers"):
+        return None
+    paddings = [layer.get("padding") for layer in neck["layers"]][: neck.get("max_levels", 6) - 1]
+    return 1 + paddings.index(0) if 0 in paddings else None
 
 
 def _model_settings(records: Sequence[Record], config: DataConfig) -> dict[str, Any]:

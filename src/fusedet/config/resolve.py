@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # What `data.batch_size=auto` is, unless a trial on a GPU finds a better one.
 _USUAL_BATCH_SIZE = 8
+_FIT = "model.anchors.fit"
 _VALIDATION_RATE, _FEWEST_VALIDATIONS = "trainer.check_val_every_n_epoch", 5
 
 
@@ -102,7 +103,9 @@ def inherited_settings(job: Job, run: Checkpoint) -> dict[str, Any]:
     tiled, tile_size = stored_tiles(stored)
     if tiled and ("tile" in names or own.get("tile")) and tile_size != run.image_size:
         names += ["tile_size"] * is_open("tile_size")
-    return {f"data.{name}": stored.get(name) for name in names}
+    # The run's offsets mean something only beside the anchors that it had.
+    anchors = {_FIT: False} if _FIT in job.auto else {}
+    return {f"data.{name}": stored.get(name) for name in names} | anchors
 
 
 def _is_teacher_of_fold(teacher: Checkpoint, config: RunConfig) -> bool:

@@ -148,11 +148,3 @@ class Inverted(Block):
         parts = list(self.children())
         layers = list(zip(parts[::2], parts[1::2], strict=True))
         return chained(x, layers, _IDENTITY if self.has_residual else None)
-
-
-BLOCKS: dict[str, type[Block]] = {
-    "basic": Basic,
-    "bottleneck": Bottleneck,
-    "depthwise": Depthwise,
-    "inverted": Inverted,
-}

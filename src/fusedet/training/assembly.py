@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 from collections.abc import Collection
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData
 from fusedet.data.loading.batches import Samples, collate
+from fusedet.data.loading.render import render
 from fusedet.data.loading.transfer import to_device
 from fusedet.data.survey import sample_boxes
 from fusedet.deploy.tiling import check_tiling
@@ -18,6 +20,7 @@ from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 from fusedet.models import Classifier, Detector, load_pretrained
 from fusedet.models.build import ModelSettings, build_model, parameter_count, takes_size, task_of
+from fusedet.models.factoring import fit_to_dense, unfitted
 from fusedet.models.pretrained import started_at_random
 from fusedet.ops.switch import failed_operators, may_fall_back
 from fusedet.reports.anchor_coverage import report_poor_fits
@@ -27,6 +30,7 @@ from fusedet.training.task import TASKS, Task
 
 log = logging.getLogger(__name__)
 
+_FITTED_PIXELS = 24 * 288**2
 _FREEZING = ("frozen_stages", "frozen_norms")
 
 
@@ -66,6 +70,7 @@ def new_model(
     check_tiling(model, config.data.framing, "data.tile")
     if not resuming:
         model_config = _load_weights(model, model_config, data.classes)
+        _fit_factored(model, config, data)
         model, model_config = _thawed(model, model_config, data.classes, size, auto)
     facts = {}
     if isinstance(model, Detector):
@@ -97,6 +102,20 @@ def _load_weights(
             return _with_anchors(config, model)
         model.anchor_shapes = built  # The user has stated them.
     return config
+
+
+def _fit_factored(model: Detector | Classifier, config: RunConfig, data: DetectionData) -> None:
+    """Fits depthwise stages that were derived from dense weights, on some training images."""
+    if not (convolutions := unfitted(model)):
+        return
+    records, size = data.splits["train"], config.data.training_size
+    samples = Samples(records, config.data.framing, config.data.augment, config.seed)
+    count = math.ceil(_FITTED_PIXELS / math.prod(size))
+    keys = [(draw, draw * len(samples) // count) for draw in range(count)]
+    log.info("  Its depthwise stages are fitted to the dense ones on %d views.", count)
+    with model.backbone.probing():
+        images = render(collate([samples[key] for key in keys]).sources, size)
+        fit_to_dense(convolutions, lambda: model.backbone.renormalized_forward(images))
 
 
 def _thawed(

@@ -10,12 +10,22 @@ from torch import Tensor, nn
 from fusedet.detection.structures import FeatureMap, Size
 from fusedet.errors import SettingError, config_section
 from fusedet.models.backbones.base import STEM_STRIDE, BaseBackbone
-from fusedet.models.blocks import BLOCKS, Block, convolution
+from fusedet.models.blocks import Basic, Block, Bottleneck, Depthwise, Inverted, convolution
+from fusedet.models.factoring import Factored, FactoredConv
 from fusedet.models.parts import construct, find_class
 from fusedet.nn import BatchNormReluPool2d
 from fusedet.settings import Settings
 
 _IN_DETR = "model.backbone.conv_encoder.model."
+
+BLOCKS: dict[str, type[Block]] = {
+    "basic": Basic,
+    "bottleneck": Bottleneck,
+    "depthwise": Depthwise,
+    "factored": Factored,
+    "inverted": Inverted,
+}
+_HAVE_RESNET_WEIGHTS = ("basic", "bottleneck", "factored")
 
 
 class Stage(Settings):
@@ -81,7 +91,7 @@ class ResNet(BaseBackbone):
             self.strides[f"layer{index + 1}"] = stride
 
         blocks = zip(self.strides, (stage.block for stage in stages), strict=True)
-        self.never_pretrained = [name for name, b in blocks if b not in ("basic", "bottleneck")]
+        self.never_pretrained = [name for name, b in blocks if b not in _HAVE_RESNET_WEIGHTS]
         if frozen_stages:
             self.freeze(["conv1", "bn1", *list(self.strides)[:frozen_stages]])
         if frozen_norms:
@@ -104,7 +114,12 @@ class ResNet(BaseBackbone):
         ]
 
     def convert_weights(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return {key.removeprefix(_IN_DETR): tensor for key, tensor in weights.items()}
+        converted = {key.removeprefix(_IN_DETR): tensor for key, tensor in weights.items()}
+        for name, conv in self.named_modules():
+            if isinstance(conv, FactoredConv) and f"{name}.weight" in converted:
+                factors = conv.factors_of(converted.pop(f"{name}.weight"))
+                converted |= {f"{name}.{key}": tensor for key, tensor in factors.items()}
+        return converted
 
     def part_of(self, key: str) -> str:
         return "stem" if key.startswith(("conv1.", "bn1.")) else super().part_of(key)

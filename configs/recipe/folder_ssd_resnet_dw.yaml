@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - /recipe/folder_ssd_resnet
