@@ -11,6 +11,7 @@ from fusedet.data.records import DIGEST_LENGTH
 Section = dict[str, Any]
 """A checkpoint's entry `fusedet`."""
 
+_DISTANCE_CODER = "fusedet.detection.DistanceBoxCoder"
 _OWN_CLASS = re.compile(r"(fusedet\.(?:models|detection))\.(?:[a-z_.]+\.)?([A-Z]\w*)")
 
 
@@ -29,6 +30,8 @@ def _from_version_2(section: Section) -> None:
     config = migrated_config(section["config"])
     # The optimiser's groups went by the backbone, wherever its weights came from.
     config["model"].setdefault("weights", {})["parts"] = ["backbone"]
+    if (coder := config["model"].get("coder") or {}).get("_target_") == _DISTANCE_CODER:
+        coder["knee"] = 0.0
     # It knew its images by name and size at best. `early_splits` works out what is missing.
     history = section.pop("split_history", {})
     images = {split: " ".join(f":{k}" for k in keys.split()) for split, keys in history.items()}

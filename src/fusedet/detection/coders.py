@@ -1,12 +1,14 @@
 """Box coders: how a head's four offsets describe a box, relative to its anchor."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusedet.detection import boxes
-from fusedet.settings import Positive, Settings
+from fusedet.settings import NonNegative, Positive, Settings
 
 
 class BoxCoder(Settings, ABC):
@@ -35,20 +37,41 @@ class SSDBoxCoder(BoxCoder):
 
 
 class DistanceBoxCoder(BoxCoder):
-    """Encodes each edge's distance from the anchor's edge, in `unit`s of the anchor's side."""
+    """Encodes each edge's distance from the anchor's edge, in `unit`s of the anchor's side.
+
+    Below `knee` of that side, a box's side shrinks exponentially, so its edges never cross.
+    Crossed edges would be a second way to write a thin box, and between the two lies no box.
+    """
 
     unit: Positive = 0.1
+    knee: NonNegative = 0.5
+    """At 0 edges can cross, and then swap."""
 
     def encode(self, corners: Tensor, anchors: Tensor) -> Tensor:
+        if self.knee:
+            knee = self.knee * anchors[:, 2:]
+            corners = _with_sides(corners, lambda s: knee * _straight_above_1(s / knee))
         return (corners - boxes.to_corners(anchors)) / self._steps(anchors)
 
     def decode(self, offsets: Tensor, anchors: Tensor) -> Tensor:
         edges = boxes.to_corners(anchors) + offsets.to(anchors.dtype) * self._steps(anchors)
-        low, high = edges.chunk(2, dim=-1)
-        return torch.cat((low.minimum(high), low.maximum(high)), dim=-1)  # Edges may cross.
+        if not self.knee:
+            return _with_sides(edges, torch.abs)
+        knee = self.knee * anchors[:, 2:]
+        return _with_sides(edges, lambda s: knee * (F.elu(s / knee - 1) + 1))
 
     def _steps(self, anchors: Tensor) -> Tensor:
         return self.unit * anchors[:, 2:].repeat(1, 2)
+
+
+def _with_sides(corners: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    """Boxes about the same centres, with `change` applied to their widths and heights."""
+    low, high = corners.chunk(2, dim=-1)
+    return boxes.to_corners(torch.cat(((low + high) / 2, change(high - low)), dim=-1))
+
+
+def _straight_above_1(x: Tensor) -> Tensor:
+    return x.where(x > 1, 1 + x.clamp(min=1e-6).log())
 
 
 SSD_CODER = SSDBoxCoder()

@@ -43,12 +43,10 @@ class FactoredConv(nn.Module):
         self.dense = dense.float()
         banks = self.dense.flatten(2).transpose(0, 1)  # [channels, width, 9]
         columns, strengths, filters = torch.linalg.svd(banks, full_matrices=False)
-        pointwise = (
-            (columns * strengths[:, None])[..., : self.multiplier].transpose(0, 1).flatten(1)
-        )
+        pointwise = (columns * strengths[:, None])[..., : self.multiplier].transpose(0, 1)
         return {
             "depthwise.weight": filters[:, : self.multiplier].reshape(-1, 1, _SIDE, _SIDE),
-            "pointwise.weight": pointwise[..., None, None],
+            "pointwise.weight": pointwise.flatten(1)[..., None, None],
         }
 
 
