@@ -3,6 +3,7 @@ import itertools
 import pytest
 import torch
 
+from fusedet.checkpoints.migrations import migrate
 from fusedet.detection import (
     AnchorSpec,
     ClassAgnosticNMS,
@@ -14,6 +15,7 @@ from fusedet.detection import (
     TaskAlignedAssigner,
 )
 from fusedet.detection.boxes import iou
+from fusedet.models.parts import build_part
 from tests.configs import TINY
 from tests.models.test_zoo import (
     SIZE,
@@ -43,9 +45,25 @@ def test_decoding_undoes_encoding(coder):
     torch.testing.assert_close(coder.decode(coder.encode(box, ANCHORS), ANCHORS), box)
 
 
-def test_distances_are_in_tenths_of_the_anchor_and_never_cross():
-    coder = DistanceBoxCoder()
-    assert coder.encode(torch.tensor([[4.0, 14, 17, 30]]), ANCHORS).tolist() == [[-1, 2, 2, 0]]
+def test_distances_are_in_tenths_of_the_anchor():
+    box = torch.tensor([[4.0, 14, 17, 30]])
+    assert DistanceBoxCoder().encode(box, ANCHORS).tolist() == [[-1, 2, 2, 0]]
+
+
+def test_a_thin_box_has_one_code_and_its_edges_never_cross():
+    coder, offsets = DistanceBoxCoder(), torch.zeros(40, 1, 4, dtype=torch.float64)
+    offsets[:, 0, 0] = torch.arange(40)
+    decoded = coder.decode(offsets, ANCHORS.double())
+    widths = decoded[:, 0, 2] - decoded[:, 0, 0]
+    assert (widths > 0).all()
+    assert (widths.diff() < 0).all()
+    torch.testing.assert_close(coder.encode(decoded, ANCHORS.double()), offsets)
+
+
+def test_a_stored_model_keeps_the_swapped_edges_that_it_has_learned():
+    model = {"coder": {"_target_": "fusedet.detection.coders.DistanceBoxCoder", "unit": 0.1}}
+    migrate({"format_version": 2, "config": {"model": model}, "data_digest": ""})
+    coder = build_part("model.coder", model["coder"], DistanceBoxCoder)
     assert coder.decode(torch.tensor([[12.0, 0, 0, 0]]), ANCHORS).tolist() == [[15, 10, 17, 30]]
 
 

@@ -197,3 +197,24 @@ def test_large_images_of_small_objects_are_tiled_unless_the_user_says_no(recipe,
     refused = chosen(data, **{"data.tile": False}).data
     warn_of_clashes(refused, data)
     assert "832x832 px leaves 100% of the objects under 10 px. Set data.tile=true" in caplog.text
+
+
+@pytest.mark.parametrize("entry", ["ssd_resnet", "ssd_resnet34", "ssd_resnet_spp", "ssd_resnet_dw"])
+def test_classic_ssd_leaves_out_the_levels_that_its_patches_are_too_small_for(entry):
+    config = chosen(generated((25, 25)), model=entry)
+    assert (config.data.training_size, config.model["neck"]["max_levels"]) == ((288, 288), 4)
+    assert config.model["anchors"]["fit"]
+    assert config.data.augment.mosaic
+    assert config.optim.ema
+
+
+@pytest.mark.parametrize("fixed", [{"fine_tunes": True}, {"model.neck.max_levels": 6}])
+def test_classic_ssd_whose_levels_are_given_trains_on_whole_images(fixed):
+    config = chosen(generated((25, 25)), model="ssd_resnet", **fixed)
+    assert (config.data.augment.patch, config.model["neck"]["max_levels"]) == (1, 6)
+
+
+def test_mlperfs_recipe_is_the_same_on_a_folder():
+    on_coco = compose_job("train", {"experiment": "mlperf_coco"}).values
+    on_folder = compose_job("train", {"experiment": "mlperf_coco", "data": "folder"}).values
+    assert [on_folder[key] == on_coco[key] for key in ("model", "optim", "trainer")] == [True] * 3
