@@ -144,3 +144,9 @@ fusedet.load(fusedet.export(sys.argv[1], "pt2"))
 assert "lightning" not in sys.modules
 """
     run_python(code, TRAINED, cwd=".")
+
+
+@pytest.mark.slow
+def test_the_first_config_of_a_process_knows_auto():
+    code = "from fusedet.config.job import compose_job as c; print(c('train', {}).values['data'])"
+    assert "'image_size': 128" in run_python(code).stdout

@@ -4,7 +4,7 @@ import copy
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib import resources
+from importlib import import_module, resources
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ OWN_OPTION = re.compile(r".*-[0-9a-f]{8}")
 
 def compose(verb: str, overrides: Sequence[str]) -> tuple[DictConfig, Any]:
     """A verb's config under Hydra's overrides, and Hydra's `runtime` section."""
+    import_module(CONFIGS)  # It registers `auto`, which the restored state would otherwise lack.
     # Hydra keeps one set-up for the process. This is how its own launchers save and restore it.
     state = Singleton.get_state()
     callers = {kind: copy.copy(instance) for kind, instance in state["instances"].items()}
