@@ -20,7 +20,7 @@ from fusedet.models.detector import Detector
 from fusedet.models.heads import Head, HeadShape
 from fusedet.models.necks import Neck
 from fusedet.models.parts import build_part, find_class
-from fusedet.models.weights import WeightsRecord
+from fusedet.models.weights import WeightsRecord, warn_if_non_commercial
 from fusedet.settings import NonNegative, Settings, checked
 
 log = logging.getLogger(__name__)
@@ -163,4 +163,5 @@ def restore_model(stored: Checkpoint, config: Mapping[str, Any], size: Size) -> 
             f"trained at {list(stored.image_size)}, or its backbone takes no other size. Change it."
         )
     log.info("Model: %s from %s, at %dx%d px.", config["name"], stored.path, *size)
+    warn_if_non_commercial(stored.path, config.get("weights", {}).get("licence"))
     return model.eval()

@@ -15,7 +15,13 @@ from fusedet.errors import UserError
 from fusedet.models.build import task_of
 from fusedet.models.classifier import Classifier
 from fusedet.models.detector import Detector
-from fusedet.models.weights import WeightsRecord, hub_record, is_hub_name, locate_weights
+from fusedet.models.weights import (
+    WeightsRecord,
+    hub_record,
+    is_hub_name,
+    locate_weights,
+    warn_if_non_commercial,
+)
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +130,7 @@ def _load_parts(
         )
     model.load_state_dict(taken, strict=False)
     log.info("Weights: %s (licence: %s).", record.source, record.licence or "not stated")
+    warn_if_non_commercial(record.source, record.licence)
     if surplus:
         log.warning("  Its stages are deeper than the model's. Left out: %s.", ", ".join(surplus))
     if fresh:

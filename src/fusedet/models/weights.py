@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w.-]+)?")
 _HUB_FILE = "model.safetensors"
 _FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".tar")
+_NON_COMMERCIAL = re.compile(r"\bnc\b|non.?commercial|research|academic|apple-amlr", re.IGNORECASE)
 
 
 class WeightsRecord(Settings):
@@ -54,6 +55,15 @@ class Renormalize(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return images * self.scale + self.shift
+
+
+def warn_if_non_commercial(source: object, licence: str | None) -> None:
+    if licence and _NON_COMMERCIAL.search(licence.replace("_", "-")):
+        log.warning(
+            "Warning: the weights of %s come under a non-commercial licence (%s). Read its terms "
+            "before you use or share a model that starts from them.",
+            *(source, licence),
+        )
 
 
 def is_hub_name(source: str) -> bool:
