@@ -16,6 +16,8 @@ run_dir: null # a new or empty folder; null makes export/ in the model's run, or
 data:
   root: ???
   image_size: ???
+  pixel_range: ???
+  bands: ???
 model:
   postprocess:
     score_threshold: ???

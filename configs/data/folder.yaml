@@ -15,6 +15,8 @@ image_size: ${auto:300} # a number or [height, width]
 resize: ${auto:stretch} # stretch or letterbox
 tile: null # true trains on tiles of large images; null leaves it to the model's recipe
 tile_size: null # a tile's pixels in the image; null is image_size, and so the full resolution
+pixel_range: null # [black, white] for images of over 8 bits, or per_image; null measures it
+bands: null # [3, 2, 1] takes these bands as red, green and blue, and [4] one as grey
 batch_size: 8 # per device; auto finds one that fits the GPU
 workers: auto
 cache_gb: 2.0 # decoded images are kept if they fit in this, on each machine

@@ -197,7 +197,7 @@ def test_running_out_of_memory_names_the_keys(tmp_path, monkeypatch, capsys):
 
 
 def test_an_image_that_breaks_overnight_is_named_without_a_traceback(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("fusedet.data.images._as_rgb", lambda _: open(tmp_path / "gone"))  # noqa: PTH123, SIM115
+    monkeypatch.setattr("fusedet.data.images._loaded", lambda *_: open(tmp_path / "gone"))  # noqa: PTH123, SIM115
     with pytest.raises(SystemExit):
         train(tmp_path / "run", "data.workers=1")
     error = capsys.readouterr().err

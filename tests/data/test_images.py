@@ -39,4 +39,4 @@ def test_heic_and_avif_photos_are_read_upright(tmp_path, name):
     assert understood(read_folder(tmp_path)) == {"train": {"sideways": [CAT]}}
     assert Image.fromarray(decode_image(tmp_path / name)[..., 0] > 127).getbbox() == CAT[1]
     with pytest.raises(UserError, match="cannot be decoded"):
-        inspect_image(write(tmp_path / name, (tmp_path / name).read_bytes()[:-20]))
+        inspect_image(write(tmp_path / name, (tmp_path / name).read_bytes()[:-60]))  # past EXIF

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fusedet.data.scaling import Scaling
 from fusedet.deploy.video import VideoReader, VideoWriter
 from tests.deploy.videos import SIZE, played, scene, video
 
@@ -52,3 +53,45 @@ def test_the_written_video_keeps_times_and_colours_and_plays_before_it_is_closed
     with av.open(tmp_path / "a.mp4") as file:
         codec = file.streams.video[0].codec_context
         assert (codec.name, codec.pix_fmt, file.duration) == ("h264", "yuv420p", 40 * av.time_base)
+
+
+def encoded(path, frame, codec, colorspace=None):
+    with av.open(path, "w") as file:
+        stream = file.add_stream(codec, 10, width=frame.width, height=frame.height)
+        stream.pix_fmt = frame.format.name
+        if colorspace:
+            stream.codec_context.colorspace = colorspace
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    return path
+
+
+@pytest.mark.parametrize(
+    ("size", "tag", "is_709"),
+    [
+        ((720, 1280), None, True),
+        ((1280, 720), None, True),
+        ((534, 1280), None, True),
+        ((720, 1280), 6, False),
+        ((576, 720), None, False),
+        ((480, 640), 1, True),
+    ],
+)
+def test_colours_follow_the_tag_or_else_the_size(tmp_path, size, tag, is_709):
+    colour, (red, blue) = np.array([40, 200, 40]), (0.2126, 0.0722) if is_709 else (0.299, 0.114)
+    luma = colour @ [red, 1 - red - blue, blue]
+    u, v = (128 + (40 - luma) / (1 - weight) * 112 / 255 for weight in (blue, red))
+    planes = np.full((3, *size), np.round([16 + luma * 219 / 255, u, v])[:, None, None], np.uint8)
+    path = encoded(tmp_path / "a.mkv", av.VideoFrame.from_ndarray(planes, "yuv444p"), "ffv1", tag)
+    with closing(VideoReader(path)) as reader:
+        frame = next(reader.frames())
+        for shown in (size, (32, 48)):  # The other matrix is off by over 15.
+            assert reader.pixels(frame, shown)[8, 8].tolist() == pytest.approx(colour, abs=3)
+
+
+@pytest.mark.parametrize("format", ["gray16le", "gbrp14le"])
+def test_deep_frames_have_the_models_range(tmp_path, format):
+    pixels = scene(0) if format == "gbrp14le" else scene(0)[..., [0, 0, 0]]
+    values = 7800 + 2 * (pixels if format == "gbrp14le" else pixels[..., 0]).astype(np.uint16)
+    path = encoded(tmp_path / "a.mkv", av.VideoFrame.from_ndarray(values, format), "ffv1")
+    with closing(VideoReader(path, Scaling((7800.0, 8310.0)))) as reader:
+        assert np.array_equal(reader.pixels(next(reader.frames()), SIZE), pixels)

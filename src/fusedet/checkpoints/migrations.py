@@ -29,6 +29,8 @@ def _from_version_2(section: Section) -> None:
     config = migrated_config(section["config"])
     # The optimiser's groups went by the backbone, wherever its weights came from.
     config["model"].setdefault("weights", {})["parts"] = ["backbone"]
+    # Each deep image was scaled by itself, and alpha was dropped.
+    config["data"]["pixel_range"] = "legacy"
     # It knew its images by name and size at best. `early_splits` works out what is missing.
     history = section.pop("split_history", {})
     images = {split: " ".join(f":{k}" for k in keys.split()) for split, keys in history.items()}

@@ -15,6 +15,7 @@ from fusedet.checkpoints.locating import best_if_run
 from fusedet.checkpoints.migrations import FORMAT_VERSION, migrate
 from fusedet.data import DetectionData
 from fusedet.data.config import DataConfig
+from fusedet.data.scaling import Scaling
 from fusedet.data.split_record import SplitRecord
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
@@ -45,6 +46,10 @@ class Checkpoint:
     def image_size(self) -> Size:
         size = self.config["data"]["image_size"]
         return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling.stored(self.config["data"])
 
     @property
     def score_threshold(self) -> float | None:

@@ -92,7 +92,8 @@ def audit(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> AuditRun:
         findings = [_finding(fault, images[fault.image], data.classes) for fault in faults]
         write_json(run_dir / "audit.json", findings)
         records = [image.record for image in images]
-        for name, sheet in fault_sheets(faults[: config.pictures], records, data.classes):
+        scaling = trained.predictor.framing.scaling
+        for name, sheet in fault_sheets(faults[: config.pictures], records, data.classes, scaling):
             with replaced_atomically(run_dir / name) as file:
                 sheet.save(file, "PNG")
     names = short_names(records)

@@ -58,7 +58,7 @@ def check_data(job: Job) -> tuple[Path, DetectionData, dict[str, ClassReport]]:
     for split, records in data.splits.items():
         write_json(run_dir / f"{split}.coco.json", to_coco(data, split, root), indent=None)
         shown = np.linspace(0, len(records) - 1, min(len(records), _PICTURED)).round().astype(int)
-        photos = [labelled_photo(records[index], data.classes) for index in shown]
+        photos = [labelled_photo(records[i], data.classes, config.framing.scaling) for i in shown]
         save_sheet(photos, run_dir / f"{split}.png")
     return run_dir, data, reports
 

@@ -147,7 +147,8 @@ def _score_model(config: EvalConfig, loaded: LoadedModel, keep: KeepResults | No
 
     def write(folder: Path) -> None:
         write_metrics(folder, metrics, analysis.estimates)
-        sections = mistake_sections(analysis.results, metrics, records, folder)
+        scaling = evaluator.framing.scaling
+        sections = mistake_sections(analysis.results, metrics, records, folder, scaling)
         summary = f"{loaded.stored.path}, on {len(records):,} {config.split} images."
         page.write_page(folder, metrics, summary=summary, **sections)
 
@@ -180,7 +181,9 @@ def _compare(config: EvalConfig, models: Sequence[LoadedModel]) -> Scoring:
     def write(folder: Path) -> None:
         write_json(folder / "compare.json", comparison)
         results = [run.analysis.results for run in runs]
-        page.write_comparison(folder, comparison, differing_photos(results, comparison, records))
+        scalings = [model.predictor.framing.scaling for model in models]
+        photos = differing_photos(results, comparison, records, scalings)
+        page.write_comparison(folder, comparison, photos)
 
     return Scoring(comparison, write)
 

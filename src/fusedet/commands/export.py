@@ -52,8 +52,8 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
         trained = open_checkpoint(config.ckpt, overrides, "cpu")
         data = _read_data(trained, config)
         records = data.splits[config.split] if data and config.split else []
-        size = trained.data_config.image_size
-        images = [read_image(record.path, size) for record in records[: sum(BATCH_SIZES)]]
+        size, scaling = trained.data_config.image_size, trained.predictor.framing.scaling
+        images = [read_image(record.path, size, scaling) for record in records[: sum(BATCH_SIZES)]]
         log.info("Exporting as %s.", config.format)
         # By these `eval` holds out the same images, and `predict` gives the same ids.
         stored = trained.stored
@@ -61,6 +61,8 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
         more["category_ids"] = stored.category_ids
         more["val_fraction"] = stored.config["data"]["val_fraction"]
         more["data_root_digest"] = root_digest(stored.config["data"]["root"])
+        weights = stored.config["model"].get("weights", {})
+        more["weights"] = {key: weights.get(key) for key in ("source", "licence")}
         exported = export.export(trained.predictor, config.format, config.nms, images, more)
         log.info("%s", _describe(exported.agreement))
         content, metadata, report = exported.content, exported.metadata, None

@@ -11,6 +11,7 @@ from fusedet.checkpoints.reader import Checkpoint
 from fusedet.data import DetectionData
 from fusedet.data.config import DataConfig
 from fusedet.data.dataset import load_data
+from fusedet.data.scaling import range_text
 from fusedet.deploy import Predictor
 from fusedet.deploy.exported_model import format_of, root_digest
 from fusedet.deploy.predictor import read_model
@@ -112,6 +113,8 @@ def open_checkpoint(
     predictor = Predictor(
         model, stored.classes, data_config.framing, device, stored.score_threshold
     )
+    if isinstance(data_config.pixel_range, tuple):
+        log.info("Deep images: data.pixel_range=%s.", range_text(data_config.pixel_range))
     if data_config.tile:
         log.info("Tiles: %dx%d px.", *(data_config.tile_size or data_config.image_size))
         if data_config.tile_size is None:

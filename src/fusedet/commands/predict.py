@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from PIL import Image
 from pydantic import PositiveInt
 from rich.progress import Progress
 
@@ -16,20 +17,28 @@ from fusedet import ops
 from fusedet.commands import prelabel
 from fusedet.commands.opening import LoadedModel, open_checkpoint
 from fusedet.data.coco_json import category_ids, image_results
-from fusedet.data.images import DecodedImage, read_image
+from fusedet.data.images import DecodedImage, from_memory, read_image, read_pages
 from fusedet.data.label_files import LabelFormat, LabelledImage, check_names
+from fusedet.data.loading.framing import Framing
 from fusedet.data.reading.file_index import DRAWN_FOLDER
 from fusedet.deploy import Classification, Predictor
 from fusedet.deploy.drawing import with_result
 from fusedet.deploy.exported_model import format_of
-from fusedet.deploy.sources import Source, find_sources, is_video, picture_names, split_sources
+from fusedet.deploy.sources import (
+    Source,
+    find_sources,
+    is_video,
+    picture_names,
+    split_sources,
+    with_pages,
+)
 from fusedet.detection import Detections
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.ops.switch import Backend
 from fusedet.reports.console import progress_bar
-from fusedet.reports.photos import zoomed
+from fusedet.reports.photos import zoomed, zoomed_size
 from fusedet.runs.growing_results import GrowingResults
 from fusedet.runs.run_folder import beside_model, new_run, replaced_atomically
 from fusedet.settings import Fraction, Settings, checked
@@ -75,6 +84,8 @@ class PredictionRun:
 Outcome = tuple[Any, float]
 """An image's `Detections` or `Classification`, and its uncertainty if labels are written."""
 Infer = Callable[[Sequence[DecodedImage]], list[Outcome]]
+Photo = tuple[DecodedImage, Image.Image | None]
+"""An image for the model, and the picture to draw on if one is written."""
 
 
 def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> PredictionRun:
@@ -108,17 +119,17 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
             config.labels, files, classes, categories, sources[0]
         )
         infer = _inference(predictor, run.score_threshold, labelling=labels is not None)
-        least_size = predictor.framing.decoded_for
+        framing = predictor.framing
         with (
             progress_bar(show=True) as bar,
             ops.FixedWeights(),
             closing(labels) if labels else nullcontext(),
         ):
-            outcomes = _outcomes(photos, infer, least_size, batch_size)
+            outcomes = _outcomes(photos, infer, framing, batch_size, config.draw)
             if photos:
-                _record(run, photos, outcomes, classes, categories, config.draw, files, labels, bar)
+                _record(run, photos, outcomes, classes, categories, files, labels, bar)
             if videos:
-                reading = least_size, batch_size, config.every
+                reading = framing.decoded_for, framing.scaling, batch_size, config.every
                 job = VideoJob(infer, classes, *reading, config.draw, files, labels, run.counts)
                 for source, name in zip(videos, picture_names(videos, ".mp4"), strict=True):
                     run.videos.append(entry := job.run(source, name, bar))
@@ -150,6 +161,11 @@ def _check_keys(
         raise UserError(f"labels is for detectors, but {path} is a classifier. Remove it.")
     if photos and videos:
         raise UserError(f"labels: {config.source} has images and videos. Label one kind at a time.")
+    if paged := next((source for source in photos if source.page), None):
+        raise UserError(
+            f"labels: {paged.path} has several pages or frames, and a labelling tool shows only "
+            "the first. Save each as a file of its own."
+        )
     check_names(config.labels, [source.file_name for source in photos])
 
 
@@ -188,10 +204,9 @@ def _inference(predictor: Predictor, threshold: float, labelling: bool) -> Infer
 def _record(
     run: PredictionRun,
     sources: Sequence[Source],
-    outcomes: Iterator[tuple[Source, UserError | tuple[Size, Outcome]]],
+    outcomes: Iterator[tuple[Source, UserError | tuple[Photo, Outcome]]],
     classes: Sequence[str],
     categories: Mapping[str, int],
-    draw: bool,
     files: GrowingResults,
     labels: prelabel.LabelWriter | None,
     bar: Progress,
@@ -202,22 +217,25 @@ def _record(
     for source, outcome in outcomes:
         bar.advance(task)
         run.images.append(entry := {"id": source.image_id, "file_name": source.file_name})
+        page: dict[str, Any] = {"page": source.page} if source.page else {}
+        entry |= page
         if isinstance(outcome, UserError):
             log.warning("Skipped: %s", outcome)
             entry["error"] = str(outcome)
             if not written:  # If no file can be read, no folder is made.
                 continue
         else:
-            size, (found, doubt) = outcome
-            run.results += (own := _results(source, found, classes, categories))
+            ((_, size), picture), (found, doubt) = outcome
+            own = [result | page for result in _results(source, found, classes, categories)]
+            run.results += own
             run.counts.update(result["category_name"] for result in own)
             files.add("predictions.json", own)
             entry |= {"height": size[0], "width": size[1]}
             if labels:
                 labels.add(source.file_name, source.image_id, size, found, doubt)
-            if draw:
+            if picture:
                 entry["picture"] = name = f"{DRAWN_FOLDER}/{names[source]}"
-                _draw(source.path, size, found, classes, files.folder / name)
+                _draw(picture, size, found, classes, files.folder / name)
         files.add("images.json", run.images[written:])
         written = len(run.images)
 
@@ -241,7 +259,7 @@ def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source],
         data = trained.read_split(config.split)
         sources, ids = split_sources(data, config.split), category_ids(data, config.split)
     else:
-        sources = find_sources(Path(config.source).expanduser(), videos=True)
+        sources = with_pages(find_sources(Path(config.source).expanduser(), videos=True))
         ids = dict(trained.stored.category_ids)
     for name in trained.stored.classes:
         ids.setdefault(name, max(ids.values(), default=0) + 1)
@@ -249,22 +267,38 @@ def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source],
 
 
 def _outcomes(
-    sources: Sequence[Source], infer: Infer, least_size: Size | None, batch_size: int
-) -> Iterator[tuple[Source, UserError | tuple[Size, Outcome]]]:
-    """Each file's size and result, or why it has none, in the files' order."""
-    pending = iter(sources)
+    sources: Sequence[Source], infer: Infer, framing: Framing, batch_size: int, draw: bool
+) -> Iterator[tuple[Source, UserError | tuple[Photo, Outcome]]]:
+    """Each image with its result, or why it has none, in the files' order."""
+    pending = zip(sources, _photos(sources, framing, draw), strict=True)
     while batch := list(itertools.islice(pending, batch_size)):
-        images: dict[Source, DecodedImage] = {}
-        outcomes: dict[Source, UserError | tuple[Size, Outcome]] = {}
-        for source in batch:
-            try:
-                images[source] = read_image(source.path, least_size)
-            except UserError as error:
-                outcomes[source] = error
-        results = infer(list(images.values())) if images else []
-        for (source, image), outcome in zip(images.items(), results, strict=True):
-            outcomes[source] = (image.size, outcome)
-        yield from ((source, outcomes[source]) for source in batch)
+        images = [photo[0] for _, photo in batch if not isinstance(photo, UserError)]
+        results = iter(infer(images) if images else [])
+        for source, photo in batch:
+            yield source, photo if isinstance(photo, UserError) else (photo, next(results))
+
+
+def _photos(sources: Sequence[Source], framing: Framing, draw: bool) -> Iterator[Photo | UserError]:
+    size, scaling, pages = framing.decoded_for, framing.scaling, None
+    for source in sources:
+        try:
+            if source.page is None:
+                image = read_image(source.path, size, scaling)
+                shown = zoomed(source.path, image.size, _side(image), scaling) if draw else None
+            else:
+                # The file stays open, since seeking a page takes as long as all before it.
+                if pages is None or source.page == 1:
+                    pages = read_pages(source.path, None, scaling, source.page)
+                image = from_memory(page := Image.fromarray(next(pages).pixels), size)
+                shown = page.resize(zoomed_size(image.size, _side(image))[::-1]) if draw else None
+            yield image, shown
+        except UserError as error:
+            pages = None
+            yield error
+
+
+def _side(image: DecodedImage) -> int:
+    return min(max(*image.size, _MIN_SIDE), _MAX_SIDE)
 
 
 def _results(
@@ -281,9 +315,12 @@ def _results(
 
 
 def _draw(
-    path: Path, size: Size, found: Detections | Classification, classes: Sequence[str], to: Path
+    picture: Image.Image,
+    size: Size,
+    found: Detections | Classification,
+    classes: Sequence[str],
+    to: Path,
 ) -> None:
-    picture = zoomed(path, size, min(max(*size, _MIN_SIDE), _MAX_SIDE))
     picture = with_result(picture, size, found, classes)
     with replaced_atomically(to) as file:
         # Without subsampled colour, which would smear the captions.

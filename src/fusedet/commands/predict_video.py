@@ -17,6 +17,7 @@ from rich.progress import Progress
 from fusedet.commands.prelabel import FRAMES_FOLDER, LabelWriter
 from fusedet.data.images import DecodedImage
 from fusedet.data.reading.file_index import DRAWN_FOLDER
+from fusedet.data.scaling import Scaling
 from fusedet.deploy.drawing import with_result
 from fusedet.deploy.result import plain_values
 from fusedet.deploy.sources import Source
@@ -41,6 +42,7 @@ class VideoJob:
     classes: Sequence[str]
     least_size: Size | None
     """A frame may be shrunk to this size for the model. With None, it may not be."""
+    scaling: Scaling
     batch_size: int
     every: int
     draw: bool
@@ -53,7 +55,7 @@ class VideoJob:
         """Predicts one video, whose outputs go by `name`, and gives its entry in videos.json."""
         entry: dict[str, Any] = {"video": source.file_name}
         try:
-            video = VideoReader(source.path)
+            video = VideoReader(source.path, self.scaling)
         except UserError as error:
             return entry | {"error": str(error)}
         entry |= {"height": video.size[0], "width": video.size[1], "frames": 0}

@@ -168,7 +168,7 @@ def _inputs(records: Sequence[Record], predictor: Predictor) -> Iterator[Tensor]
     """The file's input for each image, or for one tile of it."""
     framing, rng = predictor.framing, np.random.default_rng(0)
     for record in records:
-        image: DecodedImage = read_image(record.path, framing.decoded_for)
+        image: DecodedImage = read_image(record.path, framing.decoded_for, framing.scaling)
         if framing.tiled:
             window = draw_view(rng, record, framing) * np.tile(image.size[::-1], 2)
             window = (window - np.tile(window[:2].clip(max=0), 2)).round()

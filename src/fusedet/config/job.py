@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 _GROUPS = ("model", "data", "optim", "trainer", "recipe", "experiment", "logger")
 # Another data set is still shown to a trained model as its own was.
-_KEPT = ("image_size", "resize", "tile", "tile_size")
+_KEPT = ("image_size", "resize", "tile", "tile_size", "pixel_range", "bands")
 _STORED_SECTIONS = ("data", "model", "optim")
 
 

@@ -11,6 +11,7 @@ from fusedet.config.job import Job
 from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData
 from fusedet.data.dataset import load_data
+from fusedet.data.pixel_range import choose_scaling
 from fusedet.deploy.tiling import stored_tiles
 from fusedet.errors import UserError
 from fusedet.models.build import task_of
@@ -56,6 +57,15 @@ def resolve(
             f"{config.data.root} has the classes {data.classes}, but the run was started on "
             f"{resumed.classes}. Point data.root at that data."
         )
+    if not scored:
+        scaling = choose_scaling(
+            config.data.framing.scaling,
+            data,
+            tuned=source.scaling if source else None,
+            teacher=teacher.scaling if teacher else None,
+            resumed=resumed is not None,
+        )
+        config = config.replaced({f"data.{key}": value for key, value in vars(scaling).items()})
     if task == "detect":
         if config.follow_data:
             config = recipe.follow_data(config, job.auto - inherited.keys(), data, bool(source))

@@ -1,5 +1,6 @@
 """The validated `data` section of a config. docs/data.md explains its keys."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -17,6 +18,7 @@ from fusedet.data.loading.framing import Framing, Resize
 from fusedet.data.reading.folder import SplitFiles
 from fusedet.data.reading.selection import Selection
 from fusedet.data.records import SPLITS
+from fusedet.data.scaling import Range, Scaling
 from fusedet.data.shapes import Shapes
 from fusedet.detection.structures import Size
 from fusedet.settings import NonNegative
@@ -43,6 +45,25 @@ def _none_for_auto(value: Any) -> Any:
     return None if value == "auto" else value
 
 
+def _as_pixel_range(value: Any) -> Any:
+    if value in (None, "auto", "per_image", "legacy"):
+        return _none_for_auto(value)
+    ends = list(value) if isinstance(value, list | tuple) else []
+    are_numbers = len(ends) == 2 and all(isinstance(end, int | float) for end in ends)
+    if not (are_numbers and 0 < ends[1] - ends[0] < math.inf):
+        raise ValueError("it must be [black, white] with the lower value first, per_image or null")
+    return ends
+
+
+def _as_bands(value: Any) -> Any:
+    if value is None:
+        return None
+    bands = list(value) if isinstance(value, list | tuple) else [value]
+    if len(bands) not in (1, 3) or not all(isinstance(b, int) and b >= 1 for b in bands):
+        raise ValueError("it must be one band, or three as [red, green, blue], counting from 1")
+    return bands
+
+
 def _as_folders(value: Any) -> Any:
     if not all(isinstance(v, str | None) for v in (value if isinstance(value, list) else [value])):
         raise ValueError("it must be a folder's path, or several as [A,B]")
@@ -64,6 +85,10 @@ class DataConfig(Selection):
     resize: Resize = "stretch"
     tile: bool | None = None
     tile_size: Annotated[Size | None, BeforeValidator(_as_tile_size)] = None
+    pixel_range: Annotated[
+        Range | Literal["per_image", "legacy"] | None, BeforeValidator(_as_pixel_range)
+    ] = None
+    bands: Annotated[tuple[int, ...] | None, BeforeValidator(_as_bands)] = None
     batch_size: PositiveInt
     workers: Annotated[NonNegativeInt | None, BeforeValidator(_none_for_auto)] = None
     """None stands for `auto`."""
@@ -105,4 +130,5 @@ class DataConfig(Selection):
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.image_size, self.resize, bool(self.tile), self.tile_size)
+        scaling = Scaling(self.pixel_range, self.bands)
+        return Framing(self.image_size, self.resize, bool(self.tile), self.tile_size, scaling)

@@ -1,36 +1,43 @@
 """Decoding images to RGB, with EXIF rotation and optional downscaling."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from io import BytesIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import pi_heif
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from fusedet.data import limits
+from fusedet.data.rasters import TIFF_SIGNATURES, deep_values, open_tiff, upright
+from fusedet.data.scaling import DEFAULT_SCALING, Raster, Scaling, as_raster
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 
 # Pillow's own limit is below a 200-megapixel phone's photos.
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, limits.MAX_PIXELS)
-pi_heif.register_heif_opener()
 
 THUMBNAIL_SIDE = 16
 
-_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF", "HEIF")
-_START_OF_SCAN, _END_OF_IMAGE = b"\xff\xda", b"\xff\xd9"
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "JPEG2000", "AVIF")
+# The further frames of a JPEG or a HEIC file are previews and depth maps.
+_ANIMATED_FORMATS = ("GIF", "PNG", "WEBP", "AVIF")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_START_OF_IMAGE, _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)
 # Twice the network's size leaves detail for crops. Images slightly above that are left alone.
 _KEPT_DETAIL, _SHRINK_ABOVE = 2, 2.5
 # Pillow can skip the fine detail of a larger photo, which a GPU would have to hold in full.
 _MAX_PLAIN_JPEG_PIXELS = 2**22
-_WHITE_LEVELS = (1, 255, 4095, 65535)
+
+
+class MissingDecoderError(UserError):
+    """A format needs an extra. Unlike a damaged image, such a file is never skipped."""
 
 
 class ImageInfo(NamedTuple):
@@ -43,6 +50,11 @@ class ImageInfo(NamedTuple):
     """A hash of the file's bytes, once they have been read."""
     thumbnail: bytes = b""
     """The upright image as a square of `THUMBNAIL_SIDE` grey pixels, likewise."""
+    bands: int = 0
+    """How many it has, unless it is 8-bit grey or RGB."""
+    is_deep: bool = False
+    """Whether its values have over 8 bits, or a sign."""
+    pages: int = 1
 
     @property
     def sideways(self) -> bool:
@@ -65,14 +77,31 @@ class DecodedImage(NamedTuple):
 
 
 def inspect_image(path: Path) -> ImageInfo:
-    """Describe an image, and check that the whole file decodes."""
-    with _opened(path) as file:
-        info = _info(file)
-        image = _loaded(file, path, (4 * THUMBNAIL_SIDE,) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
-        small = _as_rgb(image).resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR)
+    """Describe an image's first page, and check that all of that decodes."""
+    image, info = next(_pages(path, (2 * THUMBNAIL_SIDE,) * 2))
+    if isinstance(image := as_raster(image), Raster) and not image.is_picture:
+        info = info._replace(bands=image.values.shape[2], is_deep=image.is_deep)
+        image = image._replace(colours=image.colours or 1)
+    # Whatever a model's scaling is, a file has one thumbnail.
+    picture = DEFAULT_SCALING.to_rgb(image, path)
+    small = picture.resize((THUMBNAIL_SIDE,) * 2, Image.Resampling.BILINEAR).convert("L")
+    with _explained(path):
         digest = hashlib.sha256(path.read_bytes()).hexdigest()[:16]
-        return info._replace(digest=digest, thumbnail=small.convert("L").tobytes())
+    return info._replace(digest=digest, thumbnail=small.tobytes(), pages=count_pages(path))
+
+
+def count_pages(path: Path) -> int:
+    """The pages of a TIFF file, or an animation's frames. It is 1 for a damaged file."""
+    try:
+        if _is_tiff(path):
+            with _explained(path), open_tiff(path) as pages:
+                return len(pages)
+        with _opened(path) as file:
+            return _frames_in(file)
+    except MissingDecoderError:
+        raise
+    except UserError:  # Reading it gives the cause.
+        return 1
 
 
 def lacks_end_marker(path: Path) -> bool:
@@ -93,29 +122,46 @@ def is_single_channel(path: Path) -> bool:
         return False
 
 
-def decode_image(path: Path, network_size: Size | None = None) -> NDArray[Any]:
+def decode_image(
+    path: Path, network_size: Size | None = None, scaling: Scaling = DEFAULT_SCALING
+) -> NDArray[Any]:
     """Decode to RGB pixels [H, W, 3], shrinking each side to about twice `network_size`."""
-    return read_image(path, network_size).pixels
+    return read_image(path, network_size, scaling).pixels
 
 
-def read_image(path: Path, network_size: Size | None = None) -> DecodedImage:
+def read_image(
+    path: Path, network_size: Size | None = None, scaling: Scaling = DEFAULT_SCALING
+) -> DecodedImage:
     """Decode like `decode_image`, and also return the original's size."""
-    with _opened(path) as file:
-        info = _info(file)
-        size = kept_size((info.height, info.width), network_size)[::-1]
-        image = _loaded(file, path, size[::-1] if info.sideways else size)
-        ImageOps.exif_transpose(image, in_place=True)
-        return DecodedImage(_resized(image, size), (info.height, info.width))
+    return next(read_pages(path, network_size, scaling))
 
 
-def from_pillow(image: Image.Image, network_size: Size | None = None) -> DecodedImage:
-    """Convert a Pillow image as `read_image` does a file, without modifying it."""
-    try:
-        upright = ImageOps.exif_transpose(image) or image
-    except _DECODING_ERRORS as error:
-        raise _undecodable(getattr(image, "filename", "") or "The image", error) from error
-    size = (upright.height, upright.width)
-    return DecodedImage(_resized(upright, kept_size(size, network_size)[::-1]), size)
+def read_pages(
+    path: Path, network_size: Size | None, scaling: Scaling, first: int = 1
+) -> Iterator[DecodedImage]:
+    """`read_image` for each page or frame, from the `first`, counting from 1."""
+    for image, info in _pages(path, network_size, first - 1, scaling.pixel_range == "legacy"):
+        yield _shrunk(scaling.to_rgb(image, path), (info.height, info.width), network_size)
+
+
+def read_raster(path: Path) -> Raster:
+    """The upright values of an image's first page."""
+    image = as_raster(next(_pages(path))[0])
+    return image if isinstance(image, Raster) else Raster.of(np.asarray(image.convert("RGB")))
+
+
+def from_memory(
+    image: Image.Image | Raster,
+    network_size: Size | None = None,
+    scaling: Scaling = DEFAULT_SCALING,
+    name: str = "The image",
+) -> DecodedImage:
+    """Convert a Pillow image or an array as `read_image` does a file, without modifying it."""
+    if isinstance(image, Image.Image):
+        with _explained(getattr(image, "filename", "") or name):
+            image = ImageOps.exif_transpose(image) or image
+    picture = scaling.to_rgb(image, name)
+    return _shrunk(picture, (picture.height, picture.width), network_size)
 
 
 def read_plain_jpeg(path: Path, network_size: Size) -> Jpeg | None:
@@ -124,6 +170,8 @@ def read_plain_jpeg(path: Path, network_size: Size) -> Jpeg | None:
     Returns None unless it is a whole RGB or grey JPEG of moderate size without EXIF rotation,
     which every decoder turns into the same upright pixels.
     """
+    if not _signature(path).startswith(_START_OF_IMAGE):
+        return None
     with _opened(path) as file:
         if file.format != "JPEG" or file.mode not in ("RGB", "L"):
             return None
@@ -143,24 +191,99 @@ def kept_size(size: Size, network_size: Size | None) -> Size:
     return _bounded(size[0], network_size[0]), _bounded(size[1], network_size[1])
 
 
+def _pages(
+    path: Path, network_size: Size | None = None, start: int = 0, legacy: bool = False
+) -> Iterator[tuple[Image.Image | Raster, ImageInfo]]:
+    """Each page upright, with its values as they are stored. A JPEG may come shrunk."""
+    if _is_tiff(path):
+        yield from _tiff_pages(path, start, legacy)
+        return
+    with _opened(path) as file:
+        for number in itertools.count(start):
+            if number:
+                if number >= _frames_in(file):
+                    return
+                file.seek(number)
+            info = _info(file)
+            values = None if legacy else deep_values(path, file)
+            if values is not None:
+                yield Raster.of(upright(values, info.orientation)), info
+                continue
+            size = kept_size((info.height, info.width), network_size)
+            image = _loaded(file, path, size if info.sideways else size[::-1])
+            yield image if info.orientation == 1 else ImageOps.exif_transpose(image), info
+
+
+def _tiff_pages(
+    path: Path, start: int, legacy: bool
+) -> Iterator[tuple[Image.Image | Raster, ImageInfo]]:
+    with _explained(path), open_tiff(path) as pages, ExitStack() as stack:
+        file = None
+        for number in range(start, len(pages)):
+            if isinstance(page := pages.read(number, legacy), Raster):
+                yield page, ImageInfo(page.values.shape[0], page.values.shape[1])
+                continue
+            # Given a path, Pillow maps the file into memory, and garbles a sideways page.
+            file = file or Image.open(stack.enter_context(path.open("rb")), formats=["TIFF"])
+            file.seek(page)
+            file.load()  # which turns it upright
+            yield file, ImageInfo(file.height, file.width)
+
+
+def _frames_in(file: ImageFile.ImageFile) -> int:
+    return getattr(file, "n_frames", 1) if file.format in _ANIMATED_FORMATS else 1
+
+
+def _signature(path: Path) -> bytes:
+    with _explained(path), path.open("rb") as file:
+        return file.read(12)
+
+
+def _is_tiff(path: Path) -> bool:
+    return _signature(path).startswith(TIFF_SIGNATURES)
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
-    """Open an image within the pixel limit. Decoding errors in the block become `UserError`."""
+    """Open an image with Pillow, within the pixel limit."""
+    with _explained(path), _open(path) as image:
+        if image.width * image.height > limits.MAX_PIXELS:
+            raise limits.too_many_pixels(path)
+        yield image
+
+
+def _open(path: Path) -> ImageFile.ImageFile:
     try:
         # By content, but not every format that Pillow knows: some of them start other programs.
-        with Image.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > limits.MAX_PIXELS:
-                raise limits.too_many_pixels(path)
-            yield image
+        return Image.open(path, formats=_FORMATS)
+    except UnidentifiedImageError:
+        if _signature(path)[4:] not in (b"ftyp" + brand for brand in _HEIC_BRANDS):
+            raise
+    try:
+        from pillow_heif import HeifImageFile
+    except ModuleNotFoundError as error:
+        raise MissingDecoderError(
+            f"{path} is a HEIC image, which needs the package pillow-heif. "
+            "Run: pip install '.[heic]'"
+        ) from error
+    return HeifImageFile(path)
+
+
+@contextmanager
+def _explained(path: Path | str) -> Iterator[None]:
+    """Decoding errors in the block become `UserError`."""
+    try:
+        yield
     except Image.DecompressionBombError as error:
-        raise limits.too_many_pixels(path) from error
+        raise limits.too_many_pixels(Path(path)) from error
     except _DECODING_ERRORS as error:
-        raise _undecodable(path, error) from error
+        raise UserError(f"{path} cannot be decoded ({error}). Replace or remove it.") from error
 
 
 def _loaded(file: ImageFile.ImageFile, path: Path, least: tuple[int, int]) -> Image.Image:
     """Decode a file, at no less than the (width, height) `least`."""
-    file.draft(None, least)
+    if file.format != "HEIF":  # whose draft is a thumbnail that the camera made
+        file.draft(None, least)
     try:
         file.load()
     except OSError:
@@ -179,8 +302,6 @@ def _loaded(file: ImageFile.ImageFile, path: Path, least: tuple[int, int]) -> Im
 
 
 def _info(image: Image.Image) -> ImageInfo:
-    if image.format == "TIFF":
-        image.load()  # Pillow turns these upright as it loads them.
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     width, height = image.size[::-1] if orientation in _SIDEWAYS_ORIENTATIONS else image.size
     return ImageInfo(height, width, orientation)
@@ -190,20 +311,6 @@ def _bounded(side: int, network_side: int) -> int:
     return _KEPT_DETAIL * network_side if side > _SHRINK_ABOVE * network_side else side
 
 
-def _resized(image: Image.Image, width_height: tuple[int, int]) -> NDArray[Any]:
-    return np.asarray(_as_rgb(image).resize(width_height, Image.Resampling.BILINEAR))
-
-
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode[0] in "IF":  # convert() would clip integer and float pixels at 255.
-        values = np.nan_to_num(np.asarray(image, dtype=np.float64))
-        # Files do not say how much of their range they use: cameras often fill only 12 bits.
-        white = next((top for top in _WHITE_LEVELS if values.max() <= top), values.max())
-        image = Image.fromarray((values.clip(min=0) * (255 / white)).round().astype(np.uint8))
-    if image.mode == "P":
-        image = image.convert("RGBA")
-    return image.convert("RGB")
-
-
-def _undecodable(path: Path | str, error: Exception) -> UserError:
-    return UserError(f"{path} cannot be decoded ({error}). Replace or remove it.")
+def _shrunk(picture: Image.Image, size: Size, network_size: Size | None) -> DecodedImage:
+    kept = kept_size(size, network_size)[::-1]
+    return DecodedImage(np.asarray(picture.resize(kept, Image.Resampling.BILINEAR)), size)

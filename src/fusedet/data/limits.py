@@ -5,6 +5,7 @@ from pathlib import Path
 from fusedet.errors import UserError
 
 MAX_PIXELS = 2**28
+MAX_IMAGE_BYTES = 4 * 10**9
 MAX_BOXES_PER_IMAGE = 20_000
 # One JSON file holds a whole split: COCO's is 0.45 GB.
 MAX_JSON_BYTES = 2 * 10**9
@@ -18,6 +19,13 @@ class LimitError(UserError):
 def too_many_pixels(path: Path) -> LimitError:
     return LimitError(
         f"{path} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
+    )
+
+
+def too_many_bytes(path: Path) -> LimitError:
+    return LimitError(
+        f"{path} has more than {MAX_IMAGE_BYTES / 1e9:.0f} GB of values in all of its bands. "
+        "Save only the bands that you need, or cut it into tiles."
     )
 
 

@@ -30,6 +30,8 @@ class Record:
         image_id: The data set's own id for it, if the format has ids.
         digest: A hash of the file's bytes. A benchmark's images are not read for one.
         thumbnail: A few grey pixels, by which alike images are found. Nor for this.
+        bands: How many the file has, unless it is 8-bit grey or RGB.
+        is_deep: Whether its values have over 8 bits, or a sign.
     """
 
     path: Path
@@ -39,6 +41,8 @@ class Record:
     image_id: int | str | None = None
     digest: str = ""
     thumbnail: bytes = field(default=b"", repr=False)
+    bands: int = 0
+    is_deep: bool = False
 
     def training_objects(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """The non-crowd boxes, in fractions of the image, and their labels."""

@@ -91,7 +91,7 @@ class Evaluator(ABC):
         """A detector's results from the tiles of a batch's files, in the terms of `infer`."""
         results = []
         for index in batch.indices.tolist():
-            image = read_image(self.records[index].path)
+            image = read_image(self.records[index].path, None, self.framing.scaling)
             found: Any = predictor.infer([image], None)[0]
             fractions = found.boxes.numpy() / np.tile(image.size[::-1], 2)
             window = self.framing.frame(image.size).window.reshape(2, 2)

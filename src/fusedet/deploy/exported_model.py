@@ -80,9 +80,10 @@ class ExportedModel(nn.Module):
         stated = self.metadata
         data = {"kind": "folder", "root": None, "batch_size": 8}
         data |= {key: stated[key] for key in ("image_size", "resize")}
-        data |= {key: stated.get(key) for key in ("tile", "tile_size")}
+        data |= {key: stated.get(key) for key in ("tile", "tile_size", "pixel_range", "bands")}
         data["val_fraction"] = stated.get("val_fraction", 0.2)
         model = {"task": self.task, "postprocess": stated.get("postprocess", {})}
+        model["weights"] = stated.get("weights", {})
         section = {"format_version": 2, "data_digest": ""} | stated  # Earlier files state none.
         section |= {"config": {"data": data, "model": model}, "finished_epochs": 0}
         section["metrics"] = {"best_f1": {"score_threshold": stated.get("score_threshold")}}

@@ -1,17 +1,19 @@
 """From whatever a program holds an image in to decoded pixels."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageFile
 from torch import Tensor
 
-from fusedet.data.images import DecodedImage, from_pillow, read_image
+from fusedet.data.images import DecodedImage, count_pages, from_memory, read_image, read_pages
+from fusedet.data.loading.framing import Framing
+from fusedet.data.scaling import Raster, Scaling
 from fusedet.deploy.sources import find_sources, is_glob, is_video
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
@@ -19,18 +21,48 @@ from fusedet.errors import UserError
 Layout = Literal["HWC", "CHW"]
 
 # Grey or RGB, with or without alpha.
-_CHANNELS = (1, 2, 3, 4)
+_MOST_CHANNELS = 4
 # Resampling in floating point overshoots a little.
 _OVERSHOOT = 0.01
+# Pillow cuts these formats' deep colour to 8 bits as it loads them.
+_DEEP_FORMATS = ("PNG", "TIFF", "JPEG2000", "PPM")
+
+
+class PagedFile(NamedTuple):
+    """A file that gives an image for each of its pages or frames."""
+
+    path: Path
+
+
+class Input(NamedTuple):
+    given: Any
+    """The path or the object that it came from."""
+    image: DecodedImage
+    page: int | None = None
+    """It counts from 1, in a file of several."""
 
 
 def listed(images: Any) -> Any:
-    """The image files of a folder or a glob, sorted by path. Anything else stays as it is."""
-    if isinstance(images, str | os.PathLike) and images:
-        path = Path(images).expanduser()
-        if os.path.isdir(path) or is_glob(path):  # noqa: PTH112, since Path refuses long names
-            return [source.path for source in find_sources(path, "images")]
-    return images
+    """A folder's or a glob's images by their paths, or a paged file in a list, or else `images`."""
+    if not (isinstance(images, str | os.PathLike) and images):
+        return images
+    path = Path(images).expanduser()
+    if os.path.isdir(path) or is_glob(path):  # noqa: PTH112, since Path refuses long names
+        paths = (source.path for source in find_sources(path, "images"))
+        return [PagedFile(path) if count_pages(path) > 1 else path for path in paths]
+    return [PagedFile(path)] if path.is_file() and count_pages(path) > 1 else images
+
+
+def each_decoded(images: Any, framing: Framing, layout: Layout | None) -> Iterator[Input]:
+    """Decodes what `listed` gives, one image at a time."""
+    many, reading = is_many(images), (framing.decoded_for, framing.scaling)
+    for index, image in enumerate(images if many else [images]):
+        if isinstance(image, PagedFile):
+            pages = enumerate(read_pages(image.path, *reading), start=1)
+            yield from (Input(image.path, page, number) for number, page in pages)
+        else:
+            name = f"images[{index}]" if many else "images"
+            yield Input(image, decoded(image, name, *reading, layout))
 
 
 def is_many(images: object) -> bool:
@@ -40,7 +72,7 @@ def is_many(images: object) -> bool:
 
 
 def decoded(
-    image: object, name: str, network_size: Size | None, layout: Layout | None
+    image: object, name: str, network_size: Size | None, scaling: Scaling, layout: Layout | None
 ) -> DecodedImage:
     """One image, as evaluation would read it from a file. Errors call it `name`."""
     if isinstance(image, str | os.PathLike):
@@ -52,13 +84,17 @@ def decoded(
             raise UserError(
                 f"{name}: {path} is a video. Give its frames, or use `fusedet predict`."
             )
-        return read_image(path, network_size)
+        if (pages := count_pages(path)) > 1:  # The results would no longer match the list.
+            raise UserError(f"{name}: {path} has {pages} pages or frames. Give it by itself.")
+        return read_image(path, network_size, scaling)
+    if isinstance(image, ImageFile.ImageFile) and _is_unread(image):
+        return read_image(Path(os.fsdecode(image.filename)), network_size, scaling)
     if isinstance(image, Tensor):
         image = image.detach().cpu()
         image = (image.float() if image.dtype == torch.bfloat16 else image).numpy()
     if isinstance(image, np.ndarray):
-        pixels = _as_bytes(_channels_last(image, name, layout), name)
-        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+        values = _as_stored(_channels_last(image, name, layout, scaling.bands), name, scaling)
+        return from_memory(Raster.of(values), network_size, scaling, name)
     if not isinstance(image, Image.Image):
         raise UserError(
             f"{name} is of type {type(image).__name__}. "
@@ -66,10 +102,18 @@ def decoded(
         )
     if 0 in image.size:
         raise UserError(f"{name} has no pixels. Check how it was cropped.")
-    return from_pillow(image, network_size)
+    return from_memory(image, network_size, scaling, name)
 
 
-def _channels_last(array: NDArray[Any], name: str, layout: Layout | None) -> NDArray[Any]:
+def _is_unread(image: ImageFile.ImageFile) -> bool:
+    """Whether its file holds the same image, perhaps with more bits than Pillow would give."""
+    untouched = image.format in _DEEP_FORMATS and image.tile and image.tell() == 0
+    return bool(untouched) and Path(os.fsdecode(image.filename)).is_file()
+
+
+def _channels_last(
+    array: NDArray[Any], name: str, layout: Layout | None, bands: tuple[int, ...] | None
+) -> NDArray[Any]:
     if layout not in (None, *get_args(Layout)):
         raise UserError(f"layout={layout!r}: it must be 'HWC' or 'CHW'.")
     shape = f"{name} has the shape {list(array.shape)}"
@@ -77,11 +121,11 @@ def _channels_last(array: NDArray[Any], name: str, layout: Layout | None) -> NDA
         raise UserError(f"{shape}, and so no pixels. Check how it was cropped.")
     if array.ndim == 2:
         return array[..., None]
-    fitting = [
-        order
-        for order, axis in (("HWC", 2), ("CHW", 0))
-        if array.ndim == 3 and array.shape[axis] in _CHANNELS and layout in (None, order)
-    ]
+    axes = (("HWC", 2), ("CHW", 0)) if array.ndim == 3 else ()
+    counts = {order: array.shape[axis] for order, axis in axes if layout in (None, order)}
+    # A model that chooses bands takes any number of them, on the shorter axis.
+    most = max(_MOST_CHANNELS, min(counts.values(), default=0) if bands else 0)
+    fitting = [order for order, count in counts.items() if count <= most]
     if not fitting:
         raise UserError(
             f"{shape}, which is not HW, nor {layout or 'HWC or CHW'} with 1 to 4 channels. "
@@ -94,8 +138,9 @@ def _channels_last(array: NDArray[Any], name: str, layout: Layout | None) -> NDA
     return array if fitting == ["HWC"] else array.transpose(1, 2, 0)
 
 
-def _as_bytes(array: NDArray[Any], name: str) -> NDArray[Any]:
-    if array.dtype == np.uint8:
+def _as_stored(array: NDArray[Any], name: str, scaling: Scaling) -> NDArray[Any]:
+    """A camera's values if the model was trained on deep images, and otherwise 8 bits."""
+    if array.dtype == np.uint8 or _are_measurements(array, scaling):
         return array
     if array.dtype.kind != "f":
         raise UserError(
@@ -109,3 +154,14 @@ def _as_bytes(array: NDArray[Any], name: str) -> NDArray[Any]:
             "Divide by 255 if that is white, and do not normalise: the model does."
         )
     return (array.astype(np.float32).clip(0, 1) * 255).round().astype(np.uint8)
+
+
+def _are_measurements(array: NDArray[Any], scaling: Scaling) -> bool:
+    if array.dtype.kind not in "uif" or scaling.pixel_range in (None, "legacy"):
+        return False
+    if array.dtype.kind != "f" or not isinstance(scaling.pixel_range, tuple):
+        return True
+    # Floats from 0 to 1 are a picture wherever the model's range would make them all one grey.
+    low, high = scaling.pixel_range
+    is_flat = min(high, 1) - max(low, 0) <= (high - low) / 255
+    return not (is_flat and -_OVERSHOOT <= array.min() < array.max() <= 1 + _OVERSHOOT)

@@ -27,6 +27,7 @@ from fusedet.errors import UserError
 from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.models import Classifier, Detector
 from fusedet.models.build import restore_model
+from fusedet.models.weights import warn_if_non_commercial
 from fusedet.settings import Fraction, Settings, checked
 
 
@@ -93,7 +94,9 @@ class Predictor:
         Args:
             images: An image, a list of them, an array of four dimensions, a folder, or a glob such
                 as "photos/*.jpg". An image is a path, a PIL image, or an RGB or grey array or
-                tensor, in uint8 or in floats from 0 to 1.
+                tensor, in uint8 or in floats from 0 to 1. A model that was trained on images of
+                over 8 bits takes their values as they are. A file of several pages or frames
+                counts as a folder of them.
             score_threshold: Only higher scores are kept. The default is `self.score_threshold`.
             batch_size: How many images run at once.
             layout: "HWC" or "CHW", where an array's shape does not tell.
@@ -112,21 +115,16 @@ class Predictor:
         predictor = self.selecting(classes, options.nms_iou)
         predictor = predictor if tile is None else predictor.with_tiles(tile)
         many = inputs.is_many(images := inputs.listed(images))
-
-        def decoded(index: int, image: object) -> DecodedImage:
-            name = f"images[{index}]" if many else "images"
-            return inputs.decoded(image, name, predictor.framing.decoded_for, layout)
-
-        pending = ((im, decoded(i, im)) for i, im in enumerate(images if many else [images]))
+        pending = inputs.each_decoded(images, predictor.framing, layout)
         results: list[Any] = []
         # One batch would not repay the cache. A caller's own `FixedWeights` then stays in effect.
         one_batch = not many or (isinstance(images, Sized) and len(images) <= options.batch_size)
         with nullcontext() if one_batch else ops.FixedWeights():
             while batch := list(itertools.islice(pending, options.batch_size)):
-                found = predictor.infer([image for _, image in batch], options.score_threshold)
+                found = predictor.infer([each.image for each in batch], options.score_threshold)
                 results += [
-                    result_of(own, self.classes, given, image.size, layout)
-                    for own, (given, image) in zip(found, batch, strict=True)
+                    result_of(own, self.classes, each, self.framing.scaling, layout)
+                    for own, each in zip(found, batch, strict=True)
                 ]
         return results if many else results[0]
 
@@ -208,7 +206,8 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "auto") -> P
     if model is None:
         model = restore_model(stored, stored.config["model"], stored.image_size)
     data = stored.config["data"]
-    framing = Framing(stored.image_size, data.get("resize", "stretch"), *tiling.stored_tiles(data))
+    resize, tiles = data.get("resize", "stretch"), tiling.stored_tiles(data)
+    framing = Framing(stored.image_size, resize, *tiles, stored.scaling)
     return Predictor(model, stored.classes, framing, device, stored.score_threshold)
 
 
@@ -217,7 +216,9 @@ def read_model(path: Path) -> tuple[Any, Checkpoint]:
     if format_of(path) is None:
         return None, read_checkpoint(path)
     model = ExportedModel(path)
-    return model, model.describe()
+    stored = model.describe()
+    warn_if_non_commercial(path, stored.config["model"]["weights"].get("licence"))
+    return model, stored
 
 
 def _usable_device(asked: torch.device | str) -> torch.device:

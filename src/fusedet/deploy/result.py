@@ -13,6 +13,8 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
+from fusedet.data.images import read_pages
+from fusedet.data.scaling import DEFAULT_SCALING, Scaling
 from fusedet.deploy import inputs
 from fusedet.deploy.drawing import with_result
 from fusedet.detection.structures import Classification, Detections, Size
@@ -43,6 +45,9 @@ class _Result:
     """The upright image's (height, width)."""
     path: Path | None = None
     """The image's file, if it came from one."""
+    page: int | None = None
+    """The page or frame, counting from 1, if that file has several."""
+    _scaling: Scaling = DEFAULT_SCALING
     _image: weakref.ref[Any] | None = None
     _layout: inputs.Layout | None = None
 
@@ -70,7 +75,13 @@ class _Result:
         return self.path or (self._image and self._image())
 
     def _picture(self, image: Any) -> Image.Image:
-        return Image.fromarray(inputs.decoded(image, "image", None, self._layout).pixels)
+        if self.page and isinstance(image, str | os.PathLike):
+            pages = read_pages(Path(image).expanduser(), None, self._scaling, self.page)
+            if (decoded := next(pages, None)) is None:
+                raise UserError(f"{image} has no page {self.page}. Call plot(image) with it.")
+        else:
+            decoded = inputs.decoded(image, "image", None, self._scaling, self._layout)
+        return Image.fromarray(decoded.pixels)
 
     def _drawn_on(self: Any, picture: Image.Image) -> Image.Image:
         return with_result(picture, self.size, self, self.classes)
@@ -124,17 +135,19 @@ class ClassificationResult(_Result, Classification):
 def result_of(
     found: Detections | Classification,
     classes: Sequence[str],
-    image: Any,
-    size: Size,
+    source: inputs.Input,
+    scaling: Scaling,
     layout: inputs.Layout | None,
 ) -> DetectionResult | ClassificationResult:
-    """Joins what was found with the names, and with the `image` as it was given."""
+    """Joins what was found with the names, and with the image as it was given."""
+    image, size = source.given, source.image.size
     result = (
         DetectionResult(found.boxes.float(), found.scores, found.labels)
         if isinstance(found, Detections)
         else ClassificationResult(*found)
     )
     result.classes, result.size, result._layout = classes, size, layout
+    result.page, result._scaling = source.page, scaling
     if isinstance(image, str | os.PathLike):
         result.path = Path(image).expanduser().absolute()
         return result

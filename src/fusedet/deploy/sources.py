@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from fusedet.data import DetectionData
 from fusedet.data.coco_json import image_ids
+from fusedet.data.images import count_pages
 from fusedet.data.reading.file_index import FileIndex, is_report
 from fusedet.data.reading.names import IMAGE_SUFFIXES, folded
 from fusedet.errors import UserError
@@ -32,6 +33,8 @@ class Source(NamedTuple):
     path: Path
     image_id: int | str
     file_name: str
+    page: int | None = None
+    """It counts from 1, in a file of several pages or frames."""
 
 
 def is_video(path: Path) -> bool:
@@ -75,6 +78,16 @@ def find_sources(source: Path, key: str = "source", videos: bool = False) -> lis
     ]
 
 
+def with_pages(files: Sequence[Source]) -> list[Source]:
+    """The sources with one for each page of a TIFF file or frame of an animation, renumbered."""
+    sources: list[Source] = []
+    for file in files:
+        count = 1 if is_video(file.path) else count_pages(file.path)
+        for page in range(1, count + 1) if count > 1 else [None]:
+            sources.append(file._replace(image_id=len(sources) + 1, page=page))
+    return sources
+
+
 def _matches(pattern: Path) -> tuple[Path, set[Path]]:
     """The folder that a glob starts in, and the files that it matches, but for fusedet's output."""
     root = next(folder for folder in pattern.parents if os.path.isdir(folder))  # noqa: PTH112
@@ -110,8 +123,9 @@ def picture_names(sources: Sequence[Source], suffix: str = ".jpg") -> list[str]:
     files = [PurePosixPath(source.file_name) for source in sources]
     taken = {folded(str(folder)) for file in files for folder in file.parents}
     names = []
-    for file in files:
+    for file, source in zip(files, sources, strict=True):
         stem = file.stem.encode(errors="replace")[:_MAX_STEM_BYTES].decode(errors="ignore")
+        stem += f"_{source.page:04}" if source.page else ""
         numbers = itertools.chain([""], (f"_{count}" for count in itertools.count(2)))
         candidates = (str(file.parent / f"{stem}{number}{suffix}") for number in numbers)
         names.append(next(name for name in candidates if folded(name) not in taken))

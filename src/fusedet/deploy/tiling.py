@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.ops import batched_nms
 
-from fusedet.data.images import DecodedImage, from_pillow
+from fusedet.data.images import DecodedImage, from_memory
 from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import IMAGENET_MEAN
 from fusedet.detection.boxes import intersection, iou
@@ -148,4 +148,4 @@ def crop_tile(image: DecodedImage, window: Tensor, network_size: Size) -> Decode
     tile = Image.new("RGB", (x1 - x0, y1 - y0), _BORDER_COLOUR)
     tile.paste(Image.fromarray(image.pixels[y0:y1, x0:x1]))
     width, height = (window[2:] - window[:2]).int().tolist()
-    return DecodedImage(from_pillow(tile, network_size).pixels, (height, width))
+    return DecodedImage(from_memory(tile, network_size).pixels, (height, width))

@@ -1,5 +1,6 @@
 """Reading a video's frames upright and with their times, and writing one that a browser plays."""
 
+import re
 import struct
 from collections.abc import Iterator
 from fractions import Fraction
@@ -10,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from fusedet.data.scaling import DEFAULT_SCALING, Raster, Scaling
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 
 try:
     import av
-    from av.video.reformatter import VideoReformatter
+    from av.video.reformatter import Colorspace, VideoReformatter
 except ModuleNotFoundError as error:
     raise UserError("A video needs the package av. Run: pip install '.[video]'") from error
 
@@ -23,6 +25,10 @@ _TIME_BASE = Fraction(1, 90_000)
 _USUAL_RATE = 25
 # In seconds. Streams end a little apart, and a last frame's length is often not stated.
 _END_TOLERANCE = 0.5
+# FFmpeg's code for a missing colour tag. Players then take BT.709 for a picture larger than PAL's.
+_UNTAGGED, _HD_WIDTH, _PAL_HEIGHT = 2, 1280, 576
+# Scientific cameras' lossless formats. Deep YUV is made for a screen, and fills its range.
+_DEEP_FORMAT = re.compile(r"(gray|gbrp)(9|1[0246]|f32)[lb]e|rgb48[lb]e")
 _Turn = Image.Transpose
 # By whether the axes swap, and then whether x and y are reversed.
 _TURNS = {
@@ -49,12 +55,12 @@ class VideoFrame(NamedTuple):
 class VideoReader:
     """A video file, opened and checked as far as its first frame."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, scaling: Scaling = DEFAULT_SCALING) -> None:
         self.problem: str | None = None
         """After reading: why frames may be missing."""
         self.end = 0.0
         """When the latest frame that was read ends."""
-        self._scaler = VideoReformatter()
+        self._path, self._scaling, self._scaler = path, scaling, VideoReformatter()
         cure = "Replace or remove it. An MP4 or MOV file that lost its end has often no index left."
         try:
             # Absolute, or FFmpeg would take `12:30.mp4` for an address.
@@ -105,7 +111,15 @@ class VideoReader:
     def pixels(self, frame: VideoFrame, size: Size) -> NDArray[Any]:
         """The frame as upright RGB [H, W, 3] of `size`."""
         height, width = self._upright(size)
-        pixels = self._scaler.reformat(frame.stored, width, height, "rgb24").to_ndarray()
+        stored = frame.stored
+        if _DEEP_FORMAT.fullmatch(stored.format.name) and self._scaling.pixel_range != "legacy":
+            picture = self._scaling.to_rgb(Raster.of(stored.to_ndarray()), self._path)
+            pixels = np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR))
+        else:
+            short, long = sorted(frame.size)
+            is_hd = long >= _HD_WIDTH or short > _PAL_HEIGHT
+            matrix = Colorspace.ITU709 if is_hd and stored.colorspace == _UNTAGGED else None
+            pixels = self._scaler.reformat(stored, width, height, "rgb24", matrix).to_ndarray()
         if self._turn is None:
             return pixels
         return np.asarray(Image.fromarray(pixels).transpose(self._turn))

@@ -8,6 +8,7 @@ from PIL import Image
 from fusedet.data import Record
 from fusedet.data.images import decode_image
 from fusedet.data.records import short_names
+from fusedet.data.scaling import Scaling
 from fusedet.deploy.drawing import add_captions, outline, titled
 from fusedet.metrics.label_faults import Fault
 from fusedet.reports.photos import contact_sheet
@@ -18,28 +19,31 @@ _LABEL, _MODEL, _OTHERS = "#ffd23f", "#4fd8ff", "white"
 
 
 def fault_sheets(
-    faults: Sequence[Fault], records: Sequence[Record], classes: Sequence[str]
+    faults: Sequence[Fault], records: Sequence[Record], classes: Sequence[str], scaling: Scaling
 ) -> Iterator[tuple[str, Image.Image]]:
     """Sheets of close-ups in the order of `faults`, each with its file's name."""
     names = short_names(records)
     for start in range(0, len(faults), _PER_SHEET):
         ranked = enumerate(faults[start : start + _PER_SHEET], start + 1)
         sheet = contact_sheet(
-            [_close_up(rank, f, records[f.image], names[f.image], classes) for rank, f in ranked]
+            [
+                _close_up(rank, f, records[f.image], names[f.image], classes, scaling)
+                for rank, f in ranked
+            ]
         )
         legend = "Yellow: the label. Blue: the model. White: other labels."
         yield f"audit_{1 + start // _PER_SHEET:02}.png", titled(sheet, legend)
 
 
 def _close_up(
-    rank: int, fault: Fault, record: Record, name: str, classes: Sequence[str]
+    rank: int, fault: Fault, record: Record, name: str, classes: Sequence[str], scaling: Scaling
 ) -> Image.Image:
     corners = np.reshape([fault.box, fault.suggested_box], (4, 2))
     low, high, size = corners.min(axis=0), corners.max(axis=0), (record.width, record.height)
     side = round(min(max(_CONTEXT * (high - low).max(), _LEAST_VIEW), max(size)))
     limits = np.sort([(0, 0), np.subtract(size, side)], axis=0)
     origin = ((low + high - side) / 2).clip(*limits).round()
-    photo = Image.fromarray(decode_image(record.path))
+    photo = Image.fromarray(decode_image(record.path, None, scaling))
     picture = photo.crop((*origin, *(origin + side))).resize((_SIDE, _SIDE))
 
     def shown(boxes: object) -> list[list[float]]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fusedet.data import Record
+from fusedet.data.scaling import DEFAULT_SCALING, Scaling
 from fusedet.metrics.matching import ImageMatches
 from fusedet.metrics.mistakes import (
     confusion_matrix,
@@ -31,6 +32,7 @@ def mistake_sections(
     metrics: Mapping[str, Any],
     records: Sequence[Record] = (),
     pictures: Path | None = None,
+    scaling: Scaling = DEFAULT_SCALING,
 ) -> dict[str, Any]:
     """The variables of report.html's template that show the mistakes.
 
@@ -39,13 +41,17 @@ def mistake_sections(
         metrics: Their figures.
         records: The images. Without them the worst ones are not shown.
         pictures: A folder in which to write the same as PNG files.
+        scaling: The model's, so that the images are shown as it saw them.
     """
     sections = _of_detector if "map" in metrics else _of_classifier
-    return sections(results, metrics, records, pictures)
+    return sections(results, metrics, records, pictures, scaling)
 
 
 def differing_photos(
-    results: Sequence[Sequence[Any]], comparison: Mapping[str, Any], records: Sequence[Record]
+    results: Sequence[Sequence[Any]],
+    comparison: Mapping[str, Any],
+    records: Sequence[Record],
+    scalings: Sequence[Scaling],
 ) -> list[Photo]:
     """The images on which two models differ most, each as the first and as the second sees it."""
     classes, judged = list(comparison["models"][0]["per_class"]), []
@@ -63,20 +69,21 @@ def differing_photos(
     photos = []
     ranked = sorted(filter(difference, range(len(results[0]))), key=difference, reverse=True)
     for index in ranked[:_MAX_DIFFERING]:
-        for letter, own in zip("AB", judged, strict=True):
+        for letter, own, scaling in zip("AB", judged, scalings, strict=True):
             record, result = records[index], own[index]
             if isinstance(result, ImageMatches):
-                photo = with_verdicts(record, result, classes)
+                photo = with_verdicts(record, result, classes, scaling)
             else:
-                photo = _with_guess(record, result, classes)
+                photo = _with_guess(record, result, classes, scaling)
             photos.append(photo._replace(caption=f"{letter}: {photo.caption}"))
     return photos
 
 
-def _with_guess(record: Record, guess: Guess, classes: Sequence[str]) -> Photo:
+def _with_guess(record: Record, guess: Guess, classes: Sequence[str], scaling: Scaling) -> Photo:
     truth = classes[record.truth.labels[0]]
     return Photo(
-        image_of(record), f"{truth}, taken for {guess[0]} {guess[1]:.2f}: {record.path.name}"
+        image_of(record, scaling),
+        f"{truth}, taken for {guess[0]} {guess[1]:.2f}: {record.path.name}",
     )
 
 
@@ -85,13 +92,16 @@ def _of_detector(
     metrics: Mapping[str, Any],
     records: Sequence[Record],
     pictures: Path | None,
+    scaling: Scaling,
 ) -> dict[str, Any]:
     rows, threshold = metrics["per_class"], metrics["score_threshold"]
     classes, kept = list(rows), [image.above(threshold) for image in images]
     curves = {n: curve(images, label) for label, n in enumerate(classes) if rows[n]["objects"]}
     overall, errors = curve(images), error_breakdown(kept)
     matrix = confusion_matrix(kept, len(classes))
-    worst = [with_verdicts(records[i], kept[i], classes) for i in worst_images(kept) if records]
+    worst = [
+        with_verdicts(records[i], kept[i], classes, scaling) for i in worst_images(kept) if records
+    ]
     if pictures:
         setting = f"At IoU 0.5 and score_threshold={threshold}"
         chart = confusion_chart(matrix, [*classes, "(no object)"], [*classes, "(missed)"], setting)
@@ -113,6 +123,7 @@ def _of_classifier(
     metrics: Mapping[str, Any],
     records: Sequence[Record],
     pictures: Path | None,
+    scaling: Scaling,
 ) -> dict[str, Any]:
     classes = list(metrics["per_class"])
     truths = [classes[record.truth.labels[0]] for record in records]
@@ -120,7 +131,10 @@ def _of_classifier(
     matrix = np.zeros((len(names), len(names)), dtype=np.int64)
     for truth, (name, _) in zip(truths, guesses, strict=True):
         matrix[names.index(truth), names.index(name)] += 1
-    worst = [_with_guess(records[i], guesses[i], classes) for i in surest_mistakes(truths, guesses)]
+    worst = [
+        _with_guess(records[i], guesses[i], classes, scaling)
+        for i in surest_mistakes(truths, guesses)
+    ]
     if pictures:
         chart = confusion_chart(matrix, names, names, "Images")
         save_chart(chart, pictures / "confusion_matrix.png")
@@ -151,7 +165,9 @@ def _threshold_charts(
     ]
 
 
-def with_verdicts(record: Record, image: ImageMatches, classes: Sequence[str]) -> Photo:
+def with_verdicts(
+    record: Record, image: ImageMatches, classes: Sequence[str], scaling: Scaling
+) -> Photo:
     """An image with its right and false boxes and its missed objects."""
     sides = [record.width, record.height] * 2
     false = np.flatnonzero(~image.hits)
@@ -167,4 +183,4 @@ def with_verdicts(record: Record, image: ImageMatches, classes: Sequence[str]) -
     boxes += [Box(box / sides, classes[label], "missed") for box, label in missed]
     drawn = f" (the {_MAX_FALSE_BOXES} surest are drawn)" * (len(false) > _MAX_FALSE_BOXES)
     caption = f"{len(false)} false{drawn}, {image.missed.sum()} missed: {record.path.name}"
-    return Photo(image_of(record), caption, boxes)
+    return Photo(image_of(record, scaling), caption, boxes)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fusedet.data import Record
 from fusedet.data.images import decode_image
 from fusedet.data.loading.render import to_pictures
+from fusedet.data.scaling import Scaling
 from fusedet.deploy.drawing import add_captions, class_colour, outline, titled
 from fusedet.detection import Detections, Targets
 from fusedet.detection.structures import PADDING_LABEL, Size
@@ -43,25 +44,29 @@ class Photo(NamedTuple):
     boxes: Sequence[Box] = ()
 
 
-def zoomed(path: Path, size: Size, side: int) -> Image.Image:
+def zoomed(path: Path, size: Size, side: int, scaling: Scaling) -> Image.Image:
     """An image of upright `size`, scaled to a longer side of `side`."""
+    size = zoomed_size(size, side)
+    return Image.fromarray(decode_image(path, size, scaling)).resize(size[::-1])
+
+
+def zoomed_size(size: Size, side: int) -> Size:
     height, width = (max(1, round(side / max(size) * length)) for length in size)
-    return Image.fromarray(decode_image(path, (height, width))).resize((width, height))
+    return height, width
 
 
-def image_of(record: Record) -> Image.Image | None:
+def image_of(record: Record, scaling: Scaling) -> Image.Image | None:
     size = (record.height, record.width)
     try:
-        return zoomed(record.path, size, min(max(size), PHOTO_SIDE))
+        return zoomed(record.path, size, min(max(size), PHOTO_SIDE), scaling)
     except UserError:
         return None
 
 
-def labelled_photo(record: Record, classes: Sequence[str]) -> Photo:
+def labelled_photo(record: Record, classes: Sequence[str], scaling: Scaling) -> Photo:
     size, truth = (record.width, record.height), record.truth
-    return Photo(
-        image_of(record), record.path.name, _boxes(truth.boxes, truth.labels, classes, size)
-    )
+    boxes = _boxes(truth.boxes, truth.labels, classes, size)
+    return Photo(image_of(record, scaling), record.path.name, boxes)
 
 
 def batch_photos(

@@ -60,7 +60,8 @@ def _write(
         outputs = validate_checkpoint(read_checkpoint(run_dir), task, loaders, trainer)
         metrics |= task.evaluator.metrics(outputs)
     records = [task.evaluator.records[index] for index in outputs]
-    mistakes = mistake_sections(task.evaluator.analyse(outputs, metrics).results, metrics, records)
+    results = task.evaluator.analyse(outputs, metrics).results
+    mistakes = mistake_sections(results, metrics, records, scaling=task.evaluator.framing.scaling)
     samples, rows = loaders.train_samples, read_rows(run_dir)
     spread = np.linspace(0, len(samples) - 1, min(len(samples), BATCH_PHOTOS), dtype=int)
     batch = to_device(

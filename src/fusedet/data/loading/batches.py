@@ -159,9 +159,11 @@ class Samples(Dataset[Sample]):
         return replace(frame, window=patch, size=size, upside_down=upside_down)
 
     def _tile(self, index: int, record: Record, frame: Frame, colour: Array) -> Tile:
-        path, size = record.path, self.framing.size
+        path, size, scaling = record.path, self.framing.size, self.framing.scaling
         jpeg = read_plain_jpeg(path, size) if self.leave_jpegs and not self.tiled else None
-        pixels = jpeg or self.cache.get(index, lambda: decode_image(path, self._decoded_for))
+        pixels = jpeg or self.cache.get(
+            index, lambda: decode_image(path, self._decoded_for, scaling)
+        )
         boxes, labels = record.training_objects()
         boxes, in_view = frame.to_network(boxes)
         window = frame.source_window(pixels.shape[0], pixels.shape[1])

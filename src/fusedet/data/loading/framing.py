@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fusedet.data.loading.augmentation import Array, centres_inside
+from fusedet.data.scaling import DEFAULT_SCALING, Scaling
 from fusedet.detection.structures import Detections, Size
 
 Resize = Literal["stretch", "letterbox"]
@@ -73,13 +74,14 @@ class Frame:
 
 @dataclass(frozen=True)
 class Framing:
-    """The network's input size, and whether images are stretched, letterboxed or tiled for it."""
+    """The network's input size, and how images are resized or tiled and their values scaled."""
 
     size: Size
     resize: Resize = "stretch"
     tiled: bool = False
     tile_size: Size | None = None
     """In an image's pixels. None is the input's size, and so the full resolution."""
+    scaling: Scaling = DEFAULT_SCALING
 
     @property
     def decoded_for(self) -> Size | None:

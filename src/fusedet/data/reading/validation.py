@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusedet.data.formats.raw import RawBox, RawData, RawImage, brief
-from fusedet.data.images import ImageInfo, inspect_image
+from fusedet.data.images import ImageInfo, MissingDecoderError, inspect_image
 from fusedet.data.limits import LimitError, check_box_count
 from fusedet.data.reading.ambiguity import check_conventions
 from fusedet.data.reading.selection import EVERYTHING, Selection
@@ -32,6 +32,7 @@ _MISSING, _UNDECODABLE, _MISLABELLED, _NO_AREA, _UNNAMED, _EMPTIED = SKIPPED = (
 )  # fmt: skip
 _CLIPPED, _SCALED, _LEAKED = "boxes clipped", "images with scaled boxes", "splits that overlap"
 _BACKWARDS, _REPEATED = "boxes drawn backwards", "repeated labels"
+_PAGED = "images with further pages"
 
 Problems = list[tuple[str, str]]
 """The (kind, message) of each problem with the labels."""
@@ -81,7 +82,12 @@ def checked_data(
                 image.image_id,
                 info.digest,
                 info.thumbnail,
+                info.bands,
+                info.is_deep,
             )
+            if info.pages > 1:
+                message = f"{image.path} has {info.pages} pages or frames. Only the first is used."
+                problems.append((_PAGED, f"{message} Save the others as files of their own."))
         else:  # As background it would teach the model to miss its objects.
             problems.append((_EMPTIED, f"{image.path} has no usable box left. Skipped."))
 
@@ -167,7 +173,7 @@ def _image_infos(images: Sequence[RawImage], open_images: bool) -> list[ImageInf
             return ImageInfo(round(image.labelled_size[0]), round(image.labelled_size[1]))
         try:
             return inspect_image(image.path)
-        except LimitError:
+        except (LimitError, MissingDecoderError):
             raise
         except UserError as error:
             return error

@@ -72,6 +72,7 @@ def dense_outputs(model: Detector | Classifier, normalised: Tensor) -> tuple[Ten
 
 def metadata_of(predictor: Predictor, module: ExportModule) -> dict[str, Any]:
     model = predictor.model
+    scaling = vars(predictor.framing.scaling)
     metadata: dict[str, Any] = {
         "fusedet_version": fusedet.__version__,
         "task": model.task,
@@ -79,6 +80,7 @@ def metadata_of(predictor: Predictor, module: ExportModule) -> dict[str, Any]:
         "input": "float32 [batch, 3, height, width], RGB from 0 to 1",
         "image_size": list(predictor.framing.size),
         "resize": predictor.framing.resize,
+        **{key: list(v) if isinstance(v, tuple) else v for key, v in scaling.items()},
         # It normalises to 0, which is what the model saw beyond an image.
         "border_colour": [round(255 * mean) for mean in IMAGENET_MEAN],
         "outputs": module.outputs,
