@@ -62,7 +62,7 @@ def test_a_thin_box_has_one_code_and_its_edges_never_cross():
 
 def test_a_stored_model_keeps_the_swapped_edges_that_it_has_learned():
     model = {"coder": {"_target_": "fusedet.detection.coders.DistanceBoxCoder", "unit": 0.1}}
-    migrate({"format_version": 2, "config": {"model": model}, "data_digest": ""})
+    migrate({"format_version": 2, "config": {"model": model, "data": {}}, "data_digest": ""})
     coder = build_part("model.coder", model["coder"], DistanceBoxCoder)
     assert coder.decode(torch.tensor([[12.0, 0, 0, 0]]), ANCHORS).tolist() == [[15, 10, 17, 30]]
 

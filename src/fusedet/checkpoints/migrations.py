@@ -32,6 +32,8 @@ def _from_version_2(section: Section) -> None:
     config["model"].setdefault("weights", {})["parts"] = ["backbone"]
     if (coder := config["model"].get("coder") or {}).get("_target_") == _DISTANCE_CODER:
         coder["knee"] = 0.0
+    # Each deep image was scaled by itself, and alpha was dropped.
+    config["data"]["pixel_range"] = "legacy"
     # It knew its images by name and size at best. `early_splits` works out what is missing.
     history = section.pop("split_history", {})
     images = {split: " ".join(f":{k}" for k in keys.split()) for split, keys in history.items()}

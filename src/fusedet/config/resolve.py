@@ -12,6 +12,7 @@ from fusedet.config.job import Job, teacher_entry
 from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData
 from fusedet.data.dataset import load_data
+from fusedet.data.pixel_range import choose_scaling
 from fusedet.data.unlabelled import add_unlabelled
 from fusedet.deploy.tiling import stored_tiles
 from fusedet.errors import UserError
@@ -62,6 +63,15 @@ def resolve(
             f"{config.data.root} has the classes {data.classes}, but the run was started on "
             f"{resumed.classes}. Point data.root at that data."
         )
+    if not scored:
+        scaling = choose_scaling(
+            config.data.framing.scaling,
+            data,
+            tuned=source.scaling if source else None,
+            teacher=teacher.scaling if teacher else None,
+            resumed=resumed is not None,
+        )
+        config = config.replaced({f"data.{key}": value for key, value in vars(scaling).items()})
     if task == "detect":
         if is_taught and (folder := config.data.unlabelled_folder):
             add_unlabelled(data, folder)
