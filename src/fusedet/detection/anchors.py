@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from pydantic import PositiveInt, model_validator
@@ -15,18 +15,25 @@ from fusedet.settings import Positive, Settings
 Shapes = list[tuple[float, float]]
 """The (width, height) of each anchor in one cell, in pixels."""
 
+AnchorLayout = Literal["ssd", "retinanet"]
+
+_SIZES_PER_OCTAVE = 3
 _ROUNDS = 30
 # With fewer boxes, a level's shapes would overfit them.
 _MIN_BOXES_PER_SHAPE = 3
 
 
 class AnchorSpec(Settings):
-    """SSD's anchor shapes.
+    """SSD's anchor shapes, or RetinaNet's.
 
     Entry i has squares of side `scales[i]` and `sqrt(scales[i] * scales[i + 1])`, and the first
     one stretched both ways by each of `ratios[i]`.
+
+    In RetinaNet's `layout` it has three sides from `scales[i]` toward `scales[i + 1]`, each square
+    and stretched both ways. They are the same at any image size, and lie on the cells' corners.
     """
 
+    layout: AnchorLayout = "ssd"
     scales: tuple[Positive, ...] = (21, 45, 99, 153, 207, 261, 315)
     ratios: tuple[tuple[Positive, ...], ...] = ((2,), (2, 3), (2, 3), (2, 3), (2,), (2,))
     reference_size: PositiveInt = 300
@@ -68,6 +75,8 @@ class AnchorSpec(Settings):
         # The first entry's stride is the same at any image size, so its scale stays. The last
         # scale has to span the image, so it follows in full.
         growth = math.sqrt(image_size[0] * image_size[1]) / self.reference_size
+        if self.layout == "retinanet":
+            growth = 1
         scales = [s * growth ** (i / last) for i, s in enumerate(self.scales)]
         shapes = []
         for entry in entries:
@@ -76,12 +85,8 @@ class AnchorSpec(Settings):
                 scales[0] * 2.0**i if i < 0 else scales[min(i, last)] for i in (entry, entry + 1)
             )
             ratios = self.ratios[min(max(entry, 0), last - 1)]
-            between = math.sqrt(scale * next_scale)
-            cell = [(scale, scale), (between, between)]
-            for ratio in ratios:
-                long, short = scale * math.sqrt(ratio), scale / math.sqrt(ratio)
-                cell += [(long, short), (short, long)]
-            shapes.append(cell[:1] if self.one_per_cell else cell)
+            cell = _CELLS[self.layout](scale, next_scale, ratios)
+            shapes.append([(scale, scale)] if self.one_per_cell else cell)
         return shapes
 
     def _entries(self, strides: Sequence[int | None]) -> list[int]:
@@ -96,22 +101,58 @@ class AnchorSpec(Settings):
         return entries
 
 
+def _ssd_cell(scale: float, next_scale: float, ratios: Sequence[float]) -> Shapes:
+    between = math.sqrt(scale * next_scale)
+    cell = [(scale, scale), (between, between)]
+    for ratio in ratios:
+        long, short = scale * math.sqrt(ratio), scale / math.sqrt(ratio)
+        cell += [(long, short), (short, long)]
+    return cell
+
+
+def _retinanet_cell(scale: float, next_scale: float, ratios: Sequence[float]) -> Shapes:
+    """The widest shapes first. Sides are rounded as torchvision's weights have learned them."""
+
+    def even(length: float) -> float:
+        return 2.0 * max(1, round(length / 2))
+
+    steps = [step / _SIZES_PER_OCTAVE for step in range(_SIZES_PER_OCTAVE)]
+    sides = [int(scale * (next_scale / scale) ** step) for step in steps]
+    aspects = sorted([1, *ratios, *(1 / ratio for ratio in ratios)], reverse=True)
+    return [(even(side * a**0.5), even(side / a**0.5)) for a in aspects for side in sides]
+
+
+_CELLS = {"ssd": _ssd_cell, "retinanet": _retinanet_cell}
+
+
 def tile_anchors(
     shapes: Sequence[Shapes],
     map_sizes: Sequence[Size],
     strides: Sequence[int | None],
     image_size: Size,
+    layout: AnchorLayout = "ssd",
 ) -> Tensor:
-    """Centre-size anchors [A, 4], ordered by level, row, column and shape."""
+    """Centre-size anchors [A, 4], ordered by level, row, column and shape.
+
+    SSD's lie on the cells' centres, and are no larger than the image. RetinaNet's lie on their top
+    left corners, a whole number of pixels apart.
+    """
     height, width = image_size
     levels = []
     for cell, (rows, columns), stride in zip(shapes, map_sizes, strides, strict=True):
         anchors = torch.empty(rows, columns, len(cell), 4, dtype=torch.float32)
-        anchors[..., 0] = (torch.arange(columns)[:, None] + 0.5) * (stride or width / columns)
-        anchors[..., 1] = (torch.arange(rows)[:, None, None] + 0.5) * (stride or height / rows)
+        anchors[..., 0] = _centres(columns, width, stride, layout)[:, None]
+        anchors[..., 1] = _centres(rows, height, stride, layout)[:, None, None]
         anchors[..., 2:] = torch.tensor(cell)
         levels.append(anchors.flatten(0, 2))
-    return torch.cat(levels).minimum(torch.tensor([width, height, width, height]))
+    anchors = torch.cat(levels)
+    return anchors.minimum(torch.tensor([width, height] * 2)) if layout == "ssd" else anchors
+
+
+def _centres(cells: int, length: int, stride: int | None, layout: AnchorLayout) -> Tensor:
+    if layout == "ssd":
+        return (torch.arange(cells) + 0.5) * (stride or length / cells)
+    return torch.arange(cells) * (stride or length // cells)
 
 
 def fit_shapes(shapes: Sequence[Shapes], sizes: Tensor) -> list[Shapes]:

@@ -97,6 +97,7 @@ def build_detector(config: Mapping[str, Any], num_classes: int, image_size: Size
     shape = HeadShape(neck.levels, stages[-1], counts, logits, settings.predictor_gain)
     head = build_part("model.head", settings.head, Head, shape=shape)
     detector = Detector(backbone, neck, head, loss, shapes, build_postprocess(settings.postprocess))
+    detector.anchor_layout = settings.anchors.layout
     return detector.to(memory_format=torch.channels_last)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fusedet.detection import Detections, Loss, Postprocess, Predictions, Targets
-from fusedet.detection.anchors import Shapes, tile_anchors
+from fusedet.detection.anchors import AnchorLayout, Shapes, tile_anchors
 from fusedet.detection.postprocess import Padded, unpadded_on_cpu
 from fusedet.detection.structures import HeadMaps, Size
 from fusedet.models.backbones.base import BaseBackbone
@@ -18,6 +18,7 @@ class Detector(nn.Module):
     """A backbone, a neck and a head over normalised images [N, 3, H, W]."""
 
     task = "detect"
+    anchor_layout: AnchorLayout = "ssd"
 
     def __init__(
         self,
@@ -49,9 +50,11 @@ class Detector(nn.Module):
         """Each image's detections in its own pixels, on the CPU."""
         return self._detections(self(images), (images.shape[2], images.shape[3]), score_threshold)
 
-    def decode(self, predictions: Predictions, image_size: Size) -> list[Detections]:
+    def decode(
+        self, predictions: Predictions, image_size: Size, score_threshold: float | None = None
+    ) -> list[Detections]:
         """Each image's detections in the pixels of the network's input, on the CPU."""
-        return self._detections(predictions, image_size, None)
+        return self._detections(predictions, image_size, score_threshold)
 
     def padded_detections(
         self, predictions: Predictions, image_size: Size, score_threshold: float | None = None
@@ -92,7 +95,9 @@ class Detector(nn.Module):
             strides = [level.stride for level in self.neck.levels]
             # They may be made during validation and then used in training.
             with torch.inference_mode(False):
-                anchors = tile_anchors(self.anchor_shapes, map_sizes, strides, size)
+                anchors = tile_anchors(
+                    self.anchor_shapes, map_sizes, strides, size, self.anchor_layout
+                )
                 self._anchors[size, images.device] = anchors.to(images.device)
         return self._anchors[size, images.device]
 

@@ -24,9 +24,8 @@ def fitted_well(model: Detector, boxes: Tensor, image_size: Size) -> Tensor:
 def _anchors(model: Detector, image_size: Size) -> Tensor:
     levels = model.neck.levels
     map_sizes = [(level.height, level.width) for level in levels]
-    return tile_anchors(
-        model.anchor_shapes, map_sizes, [level.stride for level in levels], image_size
-    )
+    strides = [level.stride for level in levels]
+    return tile_anchors(model.anchor_shapes, map_sizes, strides, image_size, model.anchor_layout)
 
 
 def report_poor_fits(model: Detector, boxes: Tensor, image_size: Size) -> float:
