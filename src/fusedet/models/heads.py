@@ -19,7 +19,7 @@ from fusedet.ops.conv2d import aligned_channels
 _MAX_SUMMARY_WEIGHTS = 2**28
 
 
-class _PaddedPredictor(ConvAct2d):
+class PaddedPredictor(ConvAct2d):
     """Appends channels of zeros, up to a count that the fused backend's convolution is fast at."""
 
     @replayed_when(lambda conv: not conv.training)
@@ -51,7 +51,7 @@ class HeadShape:
         self, widths: Sequence[int], kernel_size: int, padded: bool = False
     ) -> nn.ModuleList:
         """Each level's last convolution. One gives offsets and logits, to read its map once."""
-        kind = _PaddedPredictor if padded else ConvAct2d
+        kind = PaddedPredictor if padded else ConvAct2d
         return nn.ModuleList(
             self._predictor(kind, channels, anchors, kernel_size)
             for channels, anchors in zip(widths, self.anchors_per_cell, strict=True)

@@ -1,0 +1,2 @@
+_target_: fusedet.models.RetinaHead
+depth: 4 # convolutions in each tower

@@ -1,0 +1,2 @@
+_target_: fusedet.models.SSDLiteHead
+kernel_size: 3
