@@ -32,6 +32,12 @@ def slow_unless_basic(entries):
     return [pytest.param(e, marks=[pytest.mark.slow] * (e not in basic)) for e in entries]
 
 
+def slow_if_coco(choices):
+    """Entries or parts as parameters. The COCO entries have quicker tests of their own."""
+    marks = ("_coco", "retina", "ssdlite")
+    return [pytest.param(c, marks=[pytest.mark.slow] * any(m in c for m in marks)) for c in choices]
+
+
 def as_overrides(*arguments):
     """The command line's values, as the Python API takes them."""
     pairs = (argument.replace(":", ": ").partition("=") for argument in arguments)

@@ -85,17 +85,17 @@ def trace(entry, path, dtype):
 
 
 @pytest.mark.parametrize(
-    ("path", "dtype"),
+    ("path", "dtype", "entries"),
     [
-        ("fused", "bfloat16"),
-        pytest.param("fused", "float16", marks=pytest.mark.slow),
-        pytest.param("reference", "bfloat16", marks=pytest.mark.slow),
+        ("fused", "bfloat16", [entry for entry in ENTRIES if not entry.endswith("_coco")]),
+        pytest.param("fused", "float16", ENTRIES, marks=pytest.mark.slow),
+        pytest.param("reference", "bfloat16", ENTRIES, marks=pytest.mark.slow),
     ],
 )
-def test_a_step_of_every_entry_under_autocast(path, dtype):
+def test_a_step_of_every_entry_under_autocast(path, dtype, entries):
     # In a process of its own, since fake tensors leave torch believing in a GPU.
-    traces = json.loads(run(sys.executable, "-m", __name__, path, dtype).stdout)
-    for entry in ENTRIES:
+    traces = json.loads(run(sys.executable, "-m", __name__, path, dtype, *entries).stdout)
+    for entry in entries:
         found = traces[entry]
         assert found["losses"] == ["torch.float32 on cuda:0"], entry
         assert (found["outputs"], found["without gradient"]) == (f"torch.{dtype}", []), entry
@@ -108,4 +108,4 @@ def test_a_step_of_every_entry_under_autocast(path, dtype):
 
 if __name__ == "__main__":
     switch._failures["cuda:0"] = None  # Shape rules stand in for the kernels.
-    print(json.dumps({entry: trace(entry, *sys.argv[1:]) for entry in ENTRIES}))
+    print(json.dumps({entry: trace(entry, *sys.argv[1:3]) for entry in sys.argv[3:]}))

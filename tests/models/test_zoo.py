@@ -10,7 +10,7 @@ from fusedet.errors import UserError
 from fusedet.models import Classifier
 from fusedet.models.build import build_model
 from fusedet.selftest.parity import relative_error
-from tests.configs import compose, options, slow_unless_basic
+from tests.configs import compose, options, slow_if_coco, slow_unless_basic
 
 SIZE = (64, 64)
 ENTRIES = options("model")
@@ -78,12 +78,12 @@ def assert_both_paths_take_the_same_step(model):
         assert relative_error(fused[name], expected) <= torch.finfo(torch.float32).eps, name
 
 
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", slow_if_coco(ENTRIES))
 def test_every_entry_at_its_full_size(entry, winograd_at_any_size):
     assert_both_paths_take_the_same_step(model_of(f"model={entry}"))
 
 
-@pytest.mark.parametrize("swap", SWAPS)
+@pytest.mark.parametrize("swap", slow_if_coco(SWAPS))
 @pytest.mark.parametrize(
     "entry",
     # The other entries are these with another part or two.
@@ -93,7 +93,7 @@ def test_every_swap_of_one_part(entry, swap):
     assert_both_paths_take_the_same_step(model_of(f"model={entry}", swap, factor=8))
 
 
-@pytest.mark.parametrize("backbone", sorted({*options("model/backbone")} - {"timm"}))
+@pytest.mark.parametrize("backbone", slow_if_coco(sorted({*options("model/backbone")} - {"timm"})))
 def test_every_backbone_of_the_classifier(backbone):
     model = model_of("model=spp_classifier", f"model/backbone={backbone}", factor=8)
     assert_both_paths_take_the_same_step(model)
@@ -112,7 +112,7 @@ def test_outputs_in_float32_on_every_build_of_the_kernels(target, entry):
 
 
 @pytest.mark.parametrize("factor", [4, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("entry", slow_if_coco(ENTRIES))
 def test_every_entry_overfits_a_tiny_batch(entry, factor):
     model, images = model_of(f"model={entry}", factor=factor), torch.randn(4, 3, *SIZE)
     overfit(model, images, rate=2e-3, steps=70)

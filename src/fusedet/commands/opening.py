@@ -79,7 +79,7 @@ def open_checkpoint(
     device: torch.device | str,
     tile: bool | None = None,
 ) -> LoadedModel:
-    """Loads a checkpoint or an exported file, with `overrides` by dotted keys of its config.
+    """Loads a checkpoint, a COCO entry or an exported file, with `overrides` by dotted keys.
 
     `tile` says whether it runs on tiles of large images. None does as training did.
     """
@@ -95,7 +95,8 @@ def open_checkpoint(
     values = with_overrides(values, overrides)
     if tile is not None:
         values = with_overrides(values, {"data.tile": tile})
-    if model is not None and values["data"]["kind"] != "shapes":
+    names_no_data = stored.config["data"]["kind"] != "shapes" and not stored.config["data"]["root"]
+    if names_no_data and values["data"]["kind"] != "shapes":
         values["data"] = values["data"] | {"root": values["data"]["root"] or _NO_DATA}
     data_config = checked(DataConfig, values["data"], "data")
     if model is None:
@@ -110,8 +111,12 @@ def open_checkpoint(
             stored.config["data"]["root"] = data_config.absolute_root
         model.set_postprocess(values["model"]["postprocess"])
         log.info("Model: %s, at %dx%d px.", stored.path, *stored.image_size)
+    is_framed = not overrides.keys().isdisjoint(("data.image_size", "data.resize"))
+    side_limits = None if is_framed else stored.config.get("side_limits")
+    if side_limits:
+        log.info("  Unless it is exported, images keep their shape within %dx%d px.", *side_limits)
     predictor = Predictor(
-        model, stored.classes, data_config.framing, device, stored.score_threshold
+        model, stored.classes, data_config.framing, device, stored.score_threshold, side_limits
     )
     if isinstance(data_config.pixel_range, tuple):
         log.info("Deep images: data.pixel_range=%s.", range_text(data_config.pixel_range))

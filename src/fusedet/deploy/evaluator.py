@@ -64,7 +64,7 @@ class Evaluator(ABC):
         outputs: dict[int, Any] = {}
         with ops.FixedWeights():
             for batch in batches:
-                if self.framing.tiled:
+                if self.framing.tiled or predictor.side_limits:
                     found = self.infer_tiled(predictor, batch)
                 else:
                     images = render(to_device(batch, predictor.device).sources, self.framing.size)
@@ -88,10 +88,11 @@ class Evaluator(ABC):
         return list(model.infer(images))
 
     def infer_tiled(self, predictor: Predictor, batch: Batch) -> list[Any]:
-        """A detector's results from the tiles of a batch's files, in the terms of `infer`."""
+        """A detector's results on a batch's files, in tiles or at their own size, as `infer`'s."""
         results = []
         for index in batch.indices.tolist():
-            image = read_image(self.records[index].path, None, self.framing.scaling)
+            path = self.records[index].path
+            image = read_image(path, self.framing.decoded_for, self.framing.scaling)
             found: Any = predictor.infer([image], None)[0]
             fractions = found.boxes.numpy() / np.tile(image.size[::-1], 2)
             window = self.framing.frame(image.size).window.reshape(2, 2)

@@ -21,12 +21,14 @@ from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import Sources, render
 from fusedet.deploy import inputs, tiling
 from fusedet.deploy.exported_model import ExportedModel, format_of
+from fusedet.deploy.own_size import PaddedFraming
 from fusedet.deploy.result import result_of
-from fusedet.detection.structures import Classification, Detections
+from fusedet.detection.structures import Classification, Detections, Size
 from fusedet.errors import UserError
 from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.models import Classifier, Detector
 from fusedet.models.build import restore_model
+from fusedet.models.coco_entries import coco_checkpoint
 from fusedet.models.weights import warn_if_non_commercial
 from fusedet.settings import Fraction, Settings, checked
 
@@ -46,6 +48,8 @@ class Predictor:
         framing: How an image is resized for the model.
         device: Where it runs. An exported model runs on the CPU.
         score_threshold: The default of `predict`. `load` gives the one with the best F1 on val.
+        side_limits: For a `Detector`, in place of the framing's one size: each image keeps its
+            proportions, with its shorter and its longer side as large as these allow.
     """
 
     def __init__(
@@ -55,6 +59,7 @@ class Predictor:
         framing: Framing,
         device: torch.device | str = "auto",
         score_threshold: float | None = None,
+        side_limits: Size | None = None,
     ) -> None:
         assert isinstance(model, Detector | Classifier | ExportedModel)
         if isinstance(model, ExportedModel):
@@ -65,7 +70,7 @@ class Predictor:
         self.device = _usable_device(device)
         self.model = model.eval().to(self.device)
         self.classes = list(classes)
-        self.framing = framing
+        self.framing, self.side_limits = framing, side_limits
         self.score_threshold = SCORE_THRESHOLD if score_threshold is None else score_threshold
         if (postprocess := getattr(model, "postprocess", None)) is not None:
             self.score_threshold = max(self.score_threshold, postprocess.score_threshold)
@@ -175,7 +180,15 @@ class Predictor:
             detect = partial(self.with_tiles(False).infer, score_threshold=score_threshold)
             settings: Any = self.model.postprocess
             return [tiling.detect_in_tiles(detect, im, self.framing, settings) for im in images]
-        results: list[Any] = self.model.infer(self.rendered(images), score_threshold)
+        if self.side_limits is None:
+            framings: list[Any] = [self.framing] * len(images)
+            results: list[Any] = self.model.infer(self.rendered(images), score_threshold)
+        else:
+            framings = [PaddedFraming.within(self.side_limits, image.size) for image in images]
+            results = [
+                self._padded_detections(image, framing, score_threshold)
+                for image, framing in zip(images, framings, strict=True)
+            ]
         if self._selection is not None:
             labels, most = self._selection
             kept = [torch.isin(found.labels, labels).nonzero()[:most, 0] for found in results]
@@ -184,22 +197,31 @@ class Predictor:
                 for found, rows in zip(results, kept, strict=True)
             ]
         return [
-            self.framing.to_image(found, image.size) if isinstance(found, Detections) else found
-            for found, image in zip(results, images, strict=True)
+            framing.to_image(found, image.size) if isinstance(found, Detections) else found
+            for found, image, framing in zip(results, images, framings, strict=True)
         ]
 
-    def rendered(self, images: Sequence[DecodedImage]) -> Tensor:
+    def rendered(self, images: Sequence[DecodedImage], framing: Framing | None = None) -> Tensor:
         """The images resized and normalised, as the network's input."""
-        tables = (table.to(self.device) for table in plain_sources(images, self.framing))
-        return render(Sources(*tables), self.framing.size)
+        framing = framing or self.framing
+        tables = (table.to(self.device) for table in plain_sources(images, framing))
+        return render(Sources(*tables), framing.size)
+
+    def _padded_detections(
+        self, image: DecodedImage, framing: PaddedFraming, score_threshold: float | None
+    ) -> Detections:
+        assert isinstance(self.model, Detector)
+        predictions = self.model(self.rendered([image], framing))
+        return self.model.decode(predictions, framing.content, score_threshold)[0]
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str = "auto") -> Predictor:
     """Loads a trained model for prediction.
 
     Args:
-        path: A checkpoint, a run's folder for its best one, or an exported ONNX or pt2 file. A pt2
-            file can run code as it is loaded, so it has to be one that you trust.
+        path: A checkpoint, a run's folder for its best one, an exported ONNX or pt2 file, or
+            "ssd_resnet_coco" or "ssdlite_coco". A pt2 file can run code as it is loaded, so it has
+            to be one that you trust.
         device: "auto" takes a GPU if one works.
     """
     model, stored = read_model(Path(path).expanduser())
@@ -208,13 +230,14 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "auto") -> P
     data = stored.config["data"]
     resize, tiles = data.get("resize", "stretch"), tiling.stored_tiles(data)
     framing = Framing(stored.image_size, resize, *tiles, stored.scaling)
-    return Predictor(model, stored.classes, framing, device, stored.score_threshold)
+    side_limits = stored.config.get("side_limits")
+    return Predictor(model, stored.classes, framing, device, stored.score_threshold, side_limits)
 
 
 def read_model(path: Path) -> tuple[Any, Checkpoint]:
     """An exported file's `ExportedModel` and description, or None and a checkpoint."""
     if format_of(path) is None:
-        return None, read_checkpoint(path)
+        return None, coco_checkpoint(path) or read_checkpoint(path)
     model = ExportedModel(path)
     stored = model.describe()
     warn_if_non_commercial(path, stored.config["model"]["weights"].get("licence"))

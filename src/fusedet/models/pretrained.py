@@ -15,6 +15,8 @@ from fusedet.errors import UserError
 from fusedet.models.build import task_of
 from fusedet.models.classifier import Classifier
 from fusedet.models.detector import Detector
+from fusedet.models.torchvision_weights import DETECTORS, TorchvisionDetector
+from fusedet.models.twin_heads import TwinPredictor
 from fusedet.models.weights import (
     WeightsRecord,
     hub_record,
@@ -44,8 +46,9 @@ def load_pretrained(
     Args:
         model: The model to change.
         source: A hub name, a file, a checkpoint or a run's folder. A file has a backbone in
-            torchvision's or timm's keys, or any parts under the model's own. True stands for the
-            backbone's `imagenet_weights`, and False loads nothing.
+            torchvision's or timm's keys, any parts under the model's own, or one of torchvision's
+            COCO detectors, which also go by their weights' names. True stands for the backbone's
+            `imagenet_weights`, and False loads nothing.
         classes: The model's. Of a checkpoint's predictors, the boxes' are kept, with the
             anchors that were fitted for them, and each class's by its name.
         partial: Whether stages that do not fit may start at random, instead of raising.
@@ -194,6 +197,9 @@ def _read_weights(
     model: Detector | Classifier, source: str, classes: Sequence[str]
 ) -> tuple[dict[str, Tensor], WeightsRecord, str | None]:
     """The source's tensors under the model's keys, its record, and a checkpoint's task."""
+    if detector := DETECTORS.get(source):
+        weights = _from_torchvision(model, detector, detector.state_dict(), classes)
+        return weights, detector.record(source), None
     content = read_tensor_file(path := locate_weights(source))
     if is_checkpoint(content):
         run = checkpoint_from(path, content)
@@ -213,6 +219,8 @@ def _read_weights(
     tensors = {
         str(k).removeprefix("module."): t for k, t in content.items() if isinstance(t, Tensor)
     }
+    if detector := next((d for d in DETECTORS.values() if d.marker in tensors), None):
+        return _from_torchvision(model, detector, tensors, classes), detector.record(source), None
     if model.state_dict().keys().isdisjoint(tensors):  # The file has another library's keys.
         tensors = {
             f"{name}.{key}": tensor
@@ -221,6 +229,24 @@ def _read_weights(
             for key, tensor in cast(Any, part).convert_weights(tensors).items()
         }
     return tensors, hub_record(source) if is_hub_name(source) else WeightsRecord(), None
+
+
+def _from_torchvision(
+    model: Detector | Classifier,
+    detector: TorchvisionDetector,
+    state: Mapping[str, Tensor],
+    classes: Sequence[str],
+) -> dict[str, Tensor]:
+    """The detector's backbone, then its neck and its head as far as the model has the same."""
+    tensors, known = detector.converted(state)
+    owners = ["backbone"]
+    if isinstance(model, Detector) and isinstance(model.neck, detector.neck):
+        owners += ["neck", "head"] if isinstance(model.head, detector.head) else ["neck"]
+    tensors = {key: tensor for key, tensor in tensors.items() if _is_within(key, owners)}
+    if "head" not in owners:
+        log.info("The model has other parts, so it takes only the %s.", " and the ".join(owners))
+        return tensors
+    return for_classes(model, tensors, [*known], [*classes])
 
 
 def for_classes(
@@ -237,16 +263,21 @@ def for_classes(
     if not new:
         return result
     detects = isinstance(model, Detector)
-    offsets, logits, counts, kind = 0, len(new), {1}, nn.Conv2d if detects else nn.Linear
+    logits, counts, kind = len(new), {1}, nn.Conv2d if detects else nn.Linear
     if isinstance(model, Detector):
-        offsets, logits = BOX_OFFSETS, len(model.loss.initial_logits(len(new)))
+        logits = len(model.loss.initial_logits(len(new)))
         counts = {len(cell) for cell in model.anchor_shapes}
+    twins = [module for module in model.modules() if isinstance(module, TwinPredictor)]
     for name, layer in model.named_modules():
         keys = f"{name}.weight", f"{name}.bias"
         if not (name.startswith(PREDICTORS) and isinstance(layer, kind) and {*keys} <= {*weights}):
             continue
         weight, bias = (weights[key] for key in keys)
         shape = model.get_parameter(keys[0]).shape
+        if any(layer is twin.offsets for twin in twins):  # It is the same for any classes.
+            result |= {key: weights[key] for key in keys if weight.shape == shape}
+            continue
+        offsets = BOX_OFFSETS if detects and all(layer is not t.logits for t in twins) else 0
         anchors, rest = divmod(shape[0], offsets + logits)
         if rest or anchors not in counts or len(bias) % anchors or weight.shape[1:] != shape[1:]:
             continue
