@@ -108,7 +108,7 @@ def test_list_files_name_all_the_data(tmp_path, format):
     write(tmp_path / "eval.txt", "all/b.jpg\n")
     data = read_folder(tmp_path)
     assert understood(data) == {"train": {"a": [CAT]}, "val": {"b": [DOG]}}
-    assert "rejected.jpg, are left out, because" in data.notes[0]
+    assert "rejected.jpg, are left out, because" in data.problems[0]
 
 
 @pytest.mark.parametrize("format", ["coco", "voc", "cvat", "labelme", "csv"])

@@ -193,7 +193,8 @@ def test_every_layout_gives_the_same_data(tmp_path, layout):
     root = tmp_path / "test" / "Jörg's data (1)"  # Folders above the root name no split.
     layout(root)
     data = read_folder(root)
-    assert (data.classes, understood(data), data.problems) == (["cat", "dog"], CONTENT, [])
+    assert (data.classes, understood(data)) == (["cat", "dog"], CONTENT)
+    assert ["unlisted.xml" in p for p in data.problems] == [True] * (layout is voc_with_lists)
 
 
 def test_a_turned_box_gives_the_upright_one_around_it(tmp_path):

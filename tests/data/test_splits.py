@@ -10,6 +10,7 @@ from tests.data.test_layouts import CONTENT, ultralytics
     [
         {"train": "train", "Evaluation": "val", "testing": "test"},
         {"train": "train", "dev": "val"},
+        {"train": "train", "hold-out": "val"},
         {"dev": "train", "street": "train"},
         {"crash_test": "train", "train_station": "train", "Val Gardena": "train"},
         {"train/test_tubes": "train", "val/train_station": "val", "val/test_tubes": "val"},
@@ -73,8 +74,8 @@ def test_a_data_yaml_names_all_the_data(tmp_path):
     write(tmp_path / "train.txt", "old/images/one/d.jpg")
     write(tmp_path / "predicted" / "a.txt", yolo_text([DOG]))
     data = read_folder(tmp_path)
-    assert (understood(data), data.problems) == (CONTENT, [])
-    assert f"d.jpg, are left out, because {tmp_path / 'pets.yaml'} does not" in data.notes[1]
+    assert (understood(data), len(data.problems)) == (CONTENT, 1)
+    assert f"d.jpg, are left out, because {tmp_path / 'pets.yaml'} does not" in data.problems[0]
 
 
 def test_exports_side_by_side_each_have_their_index(tmp_path):

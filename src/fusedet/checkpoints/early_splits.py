@@ -9,7 +9,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,10 +22,12 @@ from fusedet.data.formats import yolo
 from fusedet.data.images import lacks_end_marker
 from fusedet.data.reading import folder
 from fusedet.data.reading.ambiguity import settle_rivals
+from fusedet.data.reading.data_yaml import Entry
 from fusedet.data.reading.file_index import FileIndex
 from fusedet.data.reading.fixed_layouts import read_class_folders
 from fusedet.data.reading.listing import Listing
 from fusedet.data.reading.names import folded, without_prefix, words_of
+from fusedet.data.reading.namesakes import Namesakes
 from fusedet.data.reading.validation import checked_data
 from fusedet.data.split_record import SplitRecord
 from fusedet.errors import UserError
@@ -140,7 +142,7 @@ def _read_labels(format: str, files: FileIndex, *_: str) -> RawData:
     readers["yolo"] = partial(yolo.read, index=_EarlyListing, all_backgrounds=True)
     found = []
     for name, read in readers.items():
-        if format in ("auto", name) and name not in ("labelme", "csv") and (raw := read(files)):
+        if format in ("auto", name) and read not in folder.LAST_RESORTS and (raw := read(files)):
             found.append(raw)
             if 2 * sum(image.label_file != image.path for image in raw.images) > len(files.images):
                 break
@@ -156,14 +158,21 @@ class _EarlyListing(Listing):
     def omitted_by(self, path: Path) -> None:
         return None
 
+    def _check_entries(self, split: str, unnamed: Set[Path]) -> list[str]:
+        return []
+
+    def _place(self, entry: Entry) -> Path | None:
+        return self._closest(entry)
+
     def _read(self, descriptions: Mapping[Path, Mapping[str, Any]]) -> None:
-        super()._read(dict(itertools.islice(descriptions.items(), 1)))
+        named = ((path, content) for path, content in descriptions.items() if "names" in content)
+        super()._read(dict(itertools.islice(named, 1)))
 
-    def _read_lists(self, described: Collection[tuple[Path, str]]) -> None:
-        super()._read_lists(())
+    def _read_lists(self, described: Mapping[Path, Collection[str]]) -> None:
+        super()._read_lists({})
 
-    def _nearness(self, index: Path, path: Path) -> tuple[int, ...]:
-        return ()
+    def _nearest(self, index: Path, places: Namesakes) -> dict[Path, int]:
+        return dict.fromkeys(places.paths, 0)
 
 
 class _EarlyFileIndex(FileIndex):

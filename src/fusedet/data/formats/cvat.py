@@ -21,6 +21,7 @@ from fusedet.data.formats.raw import (
     turned,
 )
 from fusedet.data.reading.file_index import FileIndex
+from fusedet.data.reading.names import check_splits, split_named
 from fusedet.errors import UserError
 
 _SHAPES = ("box", "polygon", "ellipse", "mask")
@@ -51,6 +52,9 @@ def read(files: FileIndex) -> RawData | None:
             for name in root.iterfind("meta//label/name")
         ]
         pictures = [*_images(path, root), *_frames(files, path, root)]
+        subsets = {p.subset: p.place for p in pictures[::-1] if p.subset not in ("", "default")}
+        if any(map(split_named, subsets)):  # Otherwise they only sort the tasks.
+            check_splits(subsets)
         for name, place, subset, size, shapes in pictures:
             split = files.split_in(subset) or file_split
             if (found := files.find_image(name, path, split)) is None:
@@ -94,7 +98,7 @@ def _frames(files: FileIndex, path: Path, root: Element) -> Iterator[_Picture]:
         number(root.findtext(f"meta//{tag}") or default, f"{path}, <{tag}>")
         for tag, default in (("start_frame", 0), ("stop_frame", max(shapes, default=0)))
     )
-    named = (_FRAME.fullmatch(i.stem) for i in files.images if path.parent in i.parents)
+    named = (_FRAME.fullmatch(i.stem) for i in files.images_below(path.parent))
     empty = {int(match[1]) for match in named if match and first <= int(match[1]) <= last}
     height, width = (root.findtext(f"meta//original_size/{side}") for side in ("height", "width"))
     size = labelled_size(height, width, str(path))

@@ -1,6 +1,8 @@
 """Reading label files as text, JSON or XML."""
 
+import csv
 import json
+import re
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -35,13 +37,31 @@ def read_text(path: Path) -> str:
     return UnicodeDammit(content, user_encodings=[declared, "utf-8", "cp1252"]).unicode_markup or ""
 
 
-def load_json(path: Path) -> Any:
+def split_fields(line: str) -> list[str]:
+    """The fields of a line, which has spaces, semicolons or commas between them."""
+    line = line.strip()
+    # Where spaces part the fields, a comma is a decimal one.
+    if ";" not in line and ("," not in line or re.search(r"[^,\s]\s+[^,\s]", line)):
+        return line.split()
+    separator = ";" if ";" in line else ","
     try:
-        return json.loads(read_text(path))
+        cells = next(csv.reader([line.rstrip(",; \t")], delimiter=separator, skipinitialspace=True))
+    except csv.Error:  # A field is far too long for a number, which the caller says.
+        return [line]
+    return [cell.strip() for cell in cells]
+
+
+def load_json(path: Path) -> Any:
+    return parse_json(read_text(path), path)
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
     except json.JSONDecodeError as error:
         raise UserError(
-            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}). "
-            "Correct the file or export it again."
+            f"{path}, line {first_line - 1 + error.lineno}, column {error.colno}: not valid JSON "
+            f"({error.msg}). Correct the file or export it again."
         ) from error
     except (RecursionError, ValueError) as error:
         raise UserError(

@@ -17,6 +17,8 @@ from fusedet.errors import UserError
 
 Corners = tuple[float, float, float, float]
 
+BY_NUMBER = "No data.yaml or classes.txt names the classes, so they go by number."
+
 _THOUSANDS_OR_DECIMAL = re.compile(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*")
 
 
@@ -55,14 +57,21 @@ class RawImage:
     other_shapes: list[str] = field(default_factory=list)
     """The type of each shape that gives no box, such as "points"."""
 
-    def add_box(self, place: str, name: object, corners: Corners, difficult: bool = False) -> None:
+    def add_box(
+        self,
+        place: str,
+        name: object,
+        corners: Corners,
+        difficult: bool = False,
+        crowd: bool = False,
+    ) -> None:
         """Add a box, or remember its place if it was drawn without a class."""
         check_box_count(self.label_file, self.path.name, len(self.boxes) + 1)
         if name is None or not str(name).strip():
             self.unnamed.append(place)
         else:
             checked = class_name(name, f"{self.label_file}, {place}")
-            self.boxes.append(RawBox(place, checked, corners, difficult=difficult))
+            self.boxes.append(RawBox(place, checked, corners, None, crowd, difficult))
 
 
 @dataclass
@@ -77,6 +86,10 @@ class RawData:
     category_ids: dict[str, dict[str, int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     labels_whole_images: bool = False
+    left_out: list[str] = field(default_factory=list)
+    """A message for each group of labelled images that is not used, which `data.strict` refuses."""
+    omitted: set[Path] = field(default_factory=set)
+    """The labelled images that are not used, and that a message already counts."""
 
     def used_classes(self) -> list[str]:
         """The class names that have boxes, in order of first appearance."""

@@ -1,5 +1,6 @@
 """Reading Pascal VOC labels: an XML file for each image."""
 
+from collections import defaultdict
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -22,7 +23,7 @@ _PRECEDENCE = ("val", "test", "train")
 def read(files: FileIndex) -> RawData | None:
     data = RawData("Pascal VOC")
     listed = _listed_splits(files, data.notes)
-    unlisted = 0
+    unlisted = []
     for path in files.with_suffix(".xml"):
         root = parse_xml(path)
         if root.tag != "annotation":
@@ -33,7 +34,8 @@ def read(files: FileIndex) -> RawData | None:
             within = Path(*path.relative_to(folder).parts[1:-1], path.stem).as_posix()
             split = listed[folder].get(folded(within)) or listed[folder].get(folded(path.stem))
             if split is None:
-                unlisted += 1
+                unlisted.append(path)
+                data.omitted.update(files.closest_images(f"{path.stem}.*", path, None))
                 continue
         # The XML's own name comes first, because <filename> goes stale when files are renamed.
         written = root.findtext("filename") or ""
@@ -48,7 +50,10 @@ def read(files: FileIndex) -> RawData | None:
         return None
     data.classes = sorted(data.used_classes())
     if unlisted:
-        data.notes.append(f"{unlisted} labelled images are in no list of ImageSets/Main: left out.")
+        data.left_out.append(
+            f"{len(unlisted)} labelled images, such as that of {unlisted[0]}, are left out, "
+            "because no list in ImageSets names them."
+        )
     return data
 
 
@@ -89,14 +94,17 @@ def _listed_splits(files: FileIndex, notes: list[str]) -> dict[Path, dict[str, s
             name = "trainval" if path.stem == "trainval" else files.split_in(path.stem)
             if name:
                 lists.setdefault(folder, {})[name] = path
+    stems: dict[Path, set[str]] = defaultdict(set)
+    for path in files.with_suffix(".xml") if lists else ():
+        for folder in filter(lists.__contains__, path.parents):
+            stems[folder].add(folded(path.stem))
     listed: dict[Path, dict[str, str]] = {}
     for folder, paths in lists.items():
         names = {split: set(map(folded, read_list(path))) for split, path in paths.items()}
         # Earlier lists win, so that nothing held out is trained on.
         notes += overlap_notes({split: names.get(split, set()) for split in _PRECEDENCE})
         if "train" not in names:
-            everything = {folded(path.stem) for path in files.with_suffix(".xml")}
-            names["train"] = names.get("trainval", everything)
+            names["train"] = names.get("trainval", stems[folder])
         entries = [(name, split) for split in _PRECEDENCE[::-1] for name in names.get(split, ())]
         # A list's folders may be stale, so the bare name counts too.
         listed[folder] = {name.rpartition("/")[2]: split for name, split in entries} | dict(entries)

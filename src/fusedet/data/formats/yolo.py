@@ -6,17 +6,17 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from fusedet.data.formats.parsing import read_text
-from fusedet.data.formats.raw import RawBox, RawData, RawImage
-from fusedet.data.formats.yolo_classes import NAME_LISTS, find_descriptions, find_names
+from fusedet.data.formats.raw import BY_NUMBER, RawBox, RawData, RawImage
+from fusedet.data.formats.table_finding import other_texts
+from fusedet.data.formats.yolo_classes import NAME_LISTS, find_names
 from fusedet.data.formats.yolo_lines import boxes_of, read_lines
+from fusedet.data.reading.data_yaml import find_descriptions, label_folder
 from fusedet.data.reading.file_index import FileIndex, lies_among_masks
 from fusedet.data.reading.listing import Listing
 from fusedet.data.reading.names import folded
 from fusedet.errors import UserError
 
-BY_NUMBER = "No data.yaml or classes.txt names the classes, so they go by number."
-
-_LABEL_LINE = re.compile(r"\s*\d[\d.,]*([ \t]+[-\d.,eE+]+){4}")
+_LABEL_LINE = re.compile(r"\s*\d[\d.,]*([ \t;]+[-\d.,eE+]+){4}|\s*\d[\d.]*(,\s*[-\d.eE+]+){4}")
 _MASK_ENDING = re.compile(r"[-_.](mask|seg|gt)$", re.IGNORECASE)
 
 
@@ -26,7 +26,8 @@ def read(
     """With `all_backgrounds`, no image without a label file is suspected of showing objects."""
     candidates: dict[Path, list[Path]] = defaultdict(list)
     orphans = []
-    for path in files.with_suffix(".txt"):
+    others = other_texts(files)
+    for path in (path for path in files.with_suffix(".txt") if path.parent not in others):
         if image := files.image_beside(path):
             candidates[image].append(path)
         elif path.name not in NAME_LISTS and _holds_labels(path):
@@ -34,15 +35,16 @@ def read(
     data = RawData("YOLO")
     texts = [path for paths in candidates.values() for path in paths]
     described = find_descriptions(files, texts) if texts else {}
-    listing = index(files, described)
+    listing = index(files, described, candidates.keys())
     labels = _own_labels(candidates, listing)
-    in_use = {label.parent for label in labels.values()} | set(map(_label_folder, listing.splits))
+    in_use = {label.parent for label in labels.values()}
+    in_use |= set(map(label_folder, {image.parent for image in listing.splits}))
     orphans = [path for path in orphans if path.parent in in_use or not listing.omitted_by(path)]
     data.missing_images = [f"{path}: no image of this name" for path in orphans]
+    listing.report(data)
     if not labels:
         return data if orphans else None
 
-    data.notes += listing.notes(candidates)
     # The classes of an export that the index leaves out do not count.
     above = {parent for folder in in_use for parent in (folder, *folder.parents)}
     described = {path: d for path, d in described.items() if path.parent in above} or described
@@ -81,19 +83,13 @@ def _holds_labels(path: Path) -> bool:
         return False
 
 
-def _label_folder(image: Path) -> Path:
-    """Where YOLO itself looks for an image's label."""
-    before, found, after = f"{image.parent}/".rpartition("/images/")
-    return Path(f"{before}/labels/{after}") if found else image.parent
-
-
 def _own_labels(candidates: Mapping[Path, list[Path]], listing: Listing) -> dict[Path, Path]:
     """Choose among the label files that are named after each image."""
     folders = {path.parent for paths in candidates.values() for path in paths}
     labels = {}
     for image, paths in candidates.items():
         paths = [path for path in paths if folded(path.stem) == folded(image.stem)] or paths
-        usual = _label_folder(image)
+        usual = label_folder(image.parent)
         # An index means the labels in their usual place, and no others that lie about.
         indexed = image in listing.splits and usual in folders
         own = [path for path in paths if path.parent == usual]
@@ -107,6 +103,8 @@ def _own_labels(candidates: Mapping[Path, list[Path]], listing: Listing) -> dict
 
 def _backgrounds(files: FileIndex, labels: Mapping[Path, Path], listing: Listing) -> list[Path]:
     """The images that have no label file because they show no object, as YOLO's custom is."""
+    if files.unfinished_labels():
+        return []
     # A folder or split without any label file is just unlabelled.
     folders = {image.parent for image in labels}
     splits = {listing.splits.get(image) for image in labels} - {None}

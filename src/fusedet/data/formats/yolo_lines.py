@@ -1,11 +1,12 @@
 """Parsing the lines of YOLO's label files: a class, a box or a polygon, and perhaps more."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from fusedet.data.formats.parsing import read_text
+from fusedet.data.formats.parsing import read_text, split_fields
 from fusedet.data.formats.raw import Corners, box_around, number
 from fusedet.data.limits import check_box_count
 from fusedet.errors import UserError
@@ -13,6 +14,8 @@ from fusedet.errors import UserError
 # A coordinate this far outside the image is no rounding error.
 _MAX_COORDINATE = 2
 _MARGIN = 0.02
+# A spreadsheet's, if it has YOLO's own order.
+_HEADER = re.compile(r"(class|label|category)\w* \w*x\w* \w*y\w* w(idth)? h(eight)?", re.IGNORECASE)
 
 
 class Line(NamedTuple):
@@ -28,7 +31,8 @@ class Line(NamedTuple):
 def read_lines(path: Path) -> list[Line]:
     lines: list[Line] = []
     for count, text in enumerate(read_text(path).splitlines(), start=1):
-        if not (words := text.partition("#")[0].split()):
+        words = split_fields(text.partition("#")[0])
+        if not words or (not lines and _HEADER.fullmatch(" ".join(words))):
             continue
         check_box_count(path, "its image", len(lines) + 1)
         place = f"{path}, line {count}"

@@ -7,7 +7,7 @@ from fusedet.data.formats import coco, parsing, voc
 from fusedet.data.formats.parsing import load_json
 from fusedet.data.formats.raw import RawBox, RawData, RawImage
 from fusedet.data.reading.file_index import FileIndex
-from fusedet.data.reading.folder import existing_folder
+from fusedet.data.reading.folder import existing_folder, existing_root
 from fusedet.data.reading.joining import read_joined
 from fusedet.data.reading.selection import EVERYTHING, Selection
 from fusedet.data.reading.validation import checked_data
@@ -98,7 +98,7 @@ def read_class_folders(
     Each image gets one box that covers it, so that detection's checks and batches can be reused.
     """
     if not isinstance(root, Path | str):
-        return read_joined([*map(existing_folder, root)], selection, read_class_folders)
+        return read_joined([*map(existing_root, root)], selection, read_class_folders)
     files = index(existing_folder(root))
     folders = {image: image.parent.relative_to(files.root).parts for image in files.images}
     # A class may well be called "train", but then it holds images and not only folders.

@@ -4,26 +4,25 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from fusedet.data.formats import (
-    coco,
-    csv_table,
-    cvat,
-    label_studio,
-    labelme,
-    voc,
-    yolo,
-    yolo_classes,
-)
+from fusedet.data.formats import coco, cvat, label_studio, labelme, tables, voc, yolo, yolo_classes
 from fusedet.data.formats.raw import RawData, RawImage
-from fusedet.data.formats.yolo_classes import find_descriptions
+from fusedet.data.formats.table_layouts import DOTA, KITTI, VISDRONE
 from fusedet.data.reading.ambiguity import settle_rivals
+from fusedet.data.reading.archives import unpacked
+from fusedet.data.reading.data_yaml import (
+    YAML_SUFFIXES,
+    find_descriptions,
+    index_of_folder,
+    index_of_yaml,
+)
 from fusedet.data.reading.file_index import FileIndex
-from fusedet.data.reading.joining import read_joined
+from fusedet.data.reading.joining import read_joined, spelling_notes
 from fusedet.data.reading.listing import Listing
 from fusedet.data.reading.names import IMAGE_SUFFIXES, plain_split, split_named
 from fusedet.data.reading.selection import EVERYTHING, Selection
-from fusedet.data.reading.validation import checked_data
+from fusedet.data.reading.validation import checked_data, report_left_out
 from fusedet.data.records import DetectionData
 from fusedet.errors import UserError
 from fusedet.settings import Settings
@@ -38,12 +37,19 @@ FORMATS: dict[str, tuple[Reader, str]] = {
     "cvat": (cvat.read, "CVAT (annotations.xml)"),
     "label_studio": (label_studio.read, "Label Studio (its JSON export)"),
     "labelme": (labelme.read, "labelme (a .json file for each image)"),
-    "csv": (csv_table.read, "CSV (rows of filename, class, xmin, ymin, xmax and ymax)"),
+    "csv": (tables.read_csv, "CSV (rows of filename, class, xmin, ymin, xmax and ymax)"),
+    "huggingface": (tables.read_jsonl, "Hugging Face (metadata.jsonl with objects)"),
+    "dota": (partial(tables.read_texts, DOTA), "DOTA"),
+    "kitti": (partial(tables.read_texts, KITTI), "KITTI"),
+    "visdrone": (partial(tables.read_texts, VISDRONE), "VisDrone"),
 }
+_LABEL_SUFFIXES = (".txt", ".xml", ".json", ".jsonl", ".csv", ".names", *YAML_SUFFIXES)
 # With a file for each image, a tool may have saved one folder partly in each of these.
 _MIXABLE = ("voc", "yolo", "labelme")
 # Users may have registered their own reader for these, which then comes first.
-_LAST_RESORTS = (labelme.read, csv_table.read)
+LAST_RESORTS = [
+    FORMATS[name][0] for name in ("labelme", "csv", "huggingface", "dota", "kitti", "visdrone")
+]
 
 
 def register_format(name: str, read: Reader, description: str) -> None:
@@ -75,9 +81,10 @@ def read_folder(
     """Read and validate a folder of labelled images.
 
     Args:
-        root: The data set's top folder, or several to join, with classes matched by name.
-        format: "coco", "voc", "yolo", "cvat", "label_studio", "labelme" or "csv". "auto"
-            takes the format that labels the most images.
+        root: The data set's top folder, data.yaml or zip file, or several to join, with classes
+            matched by name.
+        format: A value of `data.format`, such as "coco", "voc" or "yolo". "auto" takes the
+            format that labels the most images.
         splits: Where each split's images and labels are. If given, no split is inferred from
             the layout, and no others are read.
         selection: The classes to keep or merge, and whether unusable labels are an error.
@@ -88,18 +95,23 @@ def read_folder(
                 f"data.{min(splits)} names a split's files, but data.root has several folders. "
                 "Remove it, and put each folder's splits into train/, val/ and test/."
             )
-        folders = [existing_folder(each) for each in root]
+        folders = [existing_root(each) for each in root]
         data = read_joined(folders, selection, lambda at, own: read_folder(at, format, None, own))
         return _with_boxes(data, ", ".join(map(str, root)))
-    folder = existing_folder(root)
+    folder, given = existing_folder(root), existing_root(root)
+    named_yaml = given if _is_yaml(given) else None
     if splits:
-        raw = read_named_splits(folder, splits, partial(_read, format))
+        raw = read_named_splits(folder, splits, partial(_read, format), named_yaml=named_yaml)
     else:
-        files = FileIndex(folder)
+        files = index_of_yaml(named_yaml) if named_yaml else index_of_folder(folder)
         if format == "auto" and (inner := _unlike_data_sets(files)):
             data = read_folder(inner, selection=selection)
-            if rest := [i for i in files.images if not any(map(i.is_relative_to, inner))]:
+            names, depth = {each.name for each in inner}, len(folder.parts)
+            if rest := [image for image in files.images if image.parts[depth] not in names]:
                 data.notes.append(_unused_note(rest))
+            # A pre-labelled folder inside one of them is already named.
+            aside = [each for each in files.prelabelled if each.parts[depth] not in names]
+            report_left_out(data, [*map(_prelabelled_message, aside)], selection)
             return data
         raw = _read(format, files, str(root), "data.root")
     if count := sum(image.label_file == image.path for image in raw.images):
@@ -110,7 +122,10 @@ def read_folder(
             "so the best checkpoint is chosen on those."
         )
     data = checked_data(raw, selection=selection)
-    return _with_boxes(data, str(root)) if selection.whole else data
+    if not selection.whole:
+        return data
+    data.notes += spelling_notes(data.classes)
+    return _with_boxes(data, str(root))
 
 
 def _with_boxes(data: DetectionData, place: str) -> DetectionData:
@@ -127,6 +142,8 @@ def _unlike_data_sets(files: FileIndex) -> list[Path]:
     """
     depth = len(files.root.parts)
     names = {image.parts[depth] for image in files.images if len(image.parts) > depth + 1}
+    if files.named_yaml or files.outside:
+        return []
     if len(names) < 2 or any(
         path.parts[depth] not in names and _may_label(path, files.root) for path in files
     ):
@@ -149,16 +166,43 @@ def _may_label(path: Path, root: Path) -> bool:
     """Whether a file may hold labels, classes or a split's list, unlike a README or notes."""
     if path.suffix.lower() == ".txt" and path.parent == root:
         return path.name in yolo_classes.NAME_LISTS or bool(split_named(path.stem))
-    return path.suffix.lower() in (".txt", ".xml", ".json", ".csv", ".yaml", ".yml", ".names")
+    return path.suffix.lower() in _LABEL_SUFFIXES
 
 
 def _unused_note(images: Collection[Path]) -> str:
     return f"{len(images)} images without labels are left out, such as {min(images)}."
 
 
+def _prelabelled_message(folder: Path) -> str:
+    return (
+        f"{folder} is left out, because a model has labelled it. If you have corrected it, move it "
+        "beside the data's folder, and join the two with data=[A,B]."
+    )
+
+
+def _passed_over(files: FileIndex) -> RawData:
+    """Messages about the labels under the root that no reader is given, or that are not whole."""
+    raw = RawData("")
+    raw.left_out += map(_prelabelled_message, files.prelabelled)
+    raw.left_out += [
+        f"The pre-labelling in {mark.parent} is unfinished, so the images that it did not reach "
+        f"are left out. Delete {mark.name} there once every image is labelled."
+        for mark in files.unfinished_labels()
+    ]
+    if archives := files.with_suffix(".zip"):
+        raw.notes.append(f"{archives[0]} is not opened. To read a zip file, give it as data=.")
+    return raw
+
+
 def _read(format: str, files: FileIndex, place: str, key: str) -> RawData:
+    aside = _passed_over(files)
+    hints = "".join(f" {message}" for message in aside.left_out + aside.notes)
     if not files.images:
-        raise UserError(f"{place} holds no images. Point {key} at the data set's top folder.")
+        if files.named_yaml:  # which names the entry that is wrong
+            Listing(files, find_descriptions(files, []), set()).report(aside)
+        raise UserError(
+            f"{place} holds no images. Point {key} at the data set's top folder.{hints}"
+        )
     if format not in ("auto", *FORMATS):
         raise UserError(f"data.format={format!r}: it must be one of auto, {', '.join(FORMATS)}.")
     formats = FORMATS if format == "auto" else {format: FORMATS[format]}
@@ -168,25 +212,40 @@ def _read(format: str, files: FileIndex, place: str, key: str) -> RawData:
             f"{place} holds {len(files.images)} images, but no labels in the format "
             f"{' or '.join(description for _, description in formats.values())}. "
             f"Point {key} at the folder that holds both images and labels, "
-            "or name them with data.train.images and data.train.labels."
+            f"or name them with data.train.images and data.train.labels.{hints}"
         )
     rivals = list(found)[: list(found).index(main) + 1 if main else None]
     chosen = max(rivals, key=lambda name: labelled_images(found[name]))
     raw = found.pop(chosen)
     settle_rivals(raw, files)
+    covered = {image.path for image in raw.images if image.label_file != image.path}
     if chosen != "yolo":  # YOLO's reader knows data.yaml too.
-        Listing(files, {}).place(raw)
+        _place(raw, files, find_descriptions(files, []) if files.named_yaml else {})
     for name, other in found.items():
-        mixable = chosen in _MIXABLE and name in _MIXABLE
-        if not (mixable and _fill_in(raw, other, files)):
-            notes.append(
-                f"It has {other.format} labels too, for fewer images. data.format chooses, "
-                "and data.root=[A,B] joins folders."
+        if mixed := chosen in _MIXABLE and name in _MIXABLE and _fill_in(raw, other, files):
+            covered.update(image.path for image in raw.images if image.boxes)
+        if lost := {i.path for i in other.images if i.boxes} - covered - raw.omitted:
+            raw.left_out.append(
+                f"{len(lost)} images, such as {min(lost)}, are left out, because their labels are "
+                f"{other.format} and not {raw.format}. data.format chooses, and data.root=[A,B] "
+                "joins folders."
             )
-    raw.notes += notes
+            raw.images = [image for image in raw.images if image.path not in lost]
+            raw.omitted |= lost
+        elif not mixed:
+            notes.append(f"It has {other.format} labels too. data.format chooses.")
+    raw.notes += notes + aside.notes
+    raw.left_out += aside.left_out
     if not files.is_one_split:
         raw.notes += _layout_notes(raw, files)
     return raw
+
+
+def _place(raw: RawData, files: FileIndex, described: Mapping[Path, Mapping[str, Any]]) -> None:
+    """Apply the index to the images that nothing but their folders has placed."""
+    free = {image.path for image in raw.images if image.split == files.split_of(image.path)}
+    if free:
+        Listing(files, described, free).place(raw)
 
 
 def _read_formats(
@@ -197,20 +256,25 @@ def _read_formats(
     notes = []
     # A stray file of one format must not hide the labels of the next.
     main: str | None = None
-    for name, (read, _) in sorted(formats.items(), key=lambda item: item[1][0] in _LAST_RESORTS):
+    unlabelled = set(files.images)
+    first = "yolo" if files.named_yaml else None
+    for name in sorted(formats, key=lambda name: (name != first, formats[name][0] in LAST_RESORTS)):
+        read = formats[name][0]
         fills_gaps = main in _MIXABLE and name in _MIXABLE and _lacking_boxes(found[main], files)
-        if main and not fills_gaps:
+        if main and (main == first or not (fills_gaps or unlabelled)):
             continue
         try:
             raw = read(files)
         except UserError as error:
-            if not (main or (found and read in _LAST_RESORTS)):
+            if not (main or (found and read in LAST_RESORTS)):
                 raise
             notes.append(f"Labels in another format are left out: {error}")
             continue
         if raw:
             found[name] = raw
-            if 2 * sum(image.label_file != image.path for image in raw.images) > len(files.images):
+            own = [image.path for image in raw.images if image.label_file != image.path]
+            unlabelled.difference_update(own)
+            if name == first or 2 * len(own) > len(files.images):
                 main = main or name
     return found, main, notes
 
@@ -218,13 +282,13 @@ def _read_formats(
 def _layout_notes(raw: RawData, files: FileIndex) -> Iterator[str]:
     """Name the folders whose split is in doubt, and count the images that are not used."""
     for folder, split in dict.fromkeys((image.path.parent, image.split) for image in raw.images):
-        names = folder.relative_to(files.root).parts
+        names = folder.relative_to(files.root).parts if folder.is_relative_to(files.root) else ()
         if (hinted := split_named(*names)) in ("val", "test"):
             if split is None:
                 yield f"{folder} is trained on. If it is the {hinted} split, name it {hinted}."
             elif split == hinted and not plain_split(*names):
                 yield f"{folder} is taken for {split}, by its name. If it is not, rename it."
-    if unused := set(files.images) - {image.path for image in raw.images}:
+    if unused := set(files.images) - {image.path for image in raw.images} - raw.omitted:
         yield _unused_note(unused)
 
 
@@ -233,14 +297,18 @@ def read_named_splits(
     splits: Mapping[str, SplitFiles],
     read: Callable[[FileIndex, str, str], RawData],
     index: type[FileIndex] = FileIndex,
+    named_yaml: Path | None = None,
 ) -> RawData:
     """Read each split by itself. `read` gets its files, and their place and key for messages."""
-    parts = {split: read(*_split_files(root, split, at, index)) for split, at in splits.items()}
+    parts = {
+        split: read(*_split_files(root, split, at, index, named_yaml))
+        for split, at in splits.items()
+    }
     return _joined(parts, {split: at.labels or at.images for split, at in splits.items()})
 
 
 def _split_files(
-    root: Path, split: str, where: SplitFiles, index: type[FileIndex]
+    root: Path, split: str, where: SplitFiles, index: type[FileIndex], named_yaml: Path | None
 ) -> tuple[FileIndex, str, str]:
     images = root / Path(where.images or "").expanduser()
     labels = root / Path(where.labels).expanduser() if where.labels else images
@@ -248,10 +316,15 @@ def _split_files(
         raise UserError(f"data.{split}.images: {images} is not a folder. Correct the path.")
     if not labels.exists():
         raise UserError(f"data.{split}.labels: {labels} does not exist. Correct the path.")
-    pictures = index(images).images
+    pictures = index(images)
     # Images that lie among the labels may be another split's.
     texts = [p for p in FileIndex(root, only=[labels]) if p.suffix.lower() not in IMAGE_SUFFIXES]
-    files = index(root, only=[*pictures, *texts, *yolo_classes.class_lists(root)])
+    files = index(
+        root,
+        only=[*pictures.images, *texts, *yolo_classes.class_lists(root)],
+        named_yaml=named_yaml,
+    )
+    files.prelabelled = pictures.prelabelled
     return files, f"data.{split} ({images}, {labels})", f"data.{split}.images"
 
 
@@ -271,6 +344,7 @@ def _joined(parts: Mapping[str, RawData], sources: Mapping[str, str | None]) -> 
         whole.missing_images += [m for m in part.missing_images if all(m in s for s in sharing)]
         whole.category_ids[split] = part.category_ids.get("all", {})
         whole.notes += [f"{split}: {note}" for note in part.notes]
+        whole.left_out += [message for message in part.left_out if message not in whole.left_out]
     whole.missing_images = list(dict.fromkeys(whole.missing_images))
     return whole
 
@@ -286,13 +360,25 @@ def labelled_images(raw: RawData) -> int:
     return sum(bool(image.boxes) for image in raw.images)
 
 
+def existing_root(root: Path | str) -> Path:
+    """The absolute path of a data set's folder, data.yaml or zip file."""
+    path = Path(root).expanduser().absolute()
+    if not (path.is_dir() or (path.is_file() and path.suffix.lower() in (".zip", *YAML_SUFFIXES))):
+        raise UserError(
+            f"data.root: {path} is not a folder, a data.yaml or a zip file. Give the data set's "
+            "top folder" + (", and unpack any other archive first." if path.is_file() else ".")
+        )
+    return path
+
+
 def existing_folder(root: Path | str) -> Path:
-    folder = Path(root).expanduser().absolute()
-    if folder.suffix.lower() in (".yaml", ".yml") and folder.is_file():  # YOLO's data.yaml
-        return folder.parent
-    if not folder.is_dir():
-        raise UserError(f"data.root: {folder} is not a folder. Give the data set's top folder.")
-    return folder
+    """The folder that a root stands for."""
+    path = existing_root(root)
+    return path if path.is_dir() else path.parent if _is_yaml(path) else unpacked(path)
+
+
+def _is_yaml(path: Path) -> bool:
+    return path.suffix.lower() in YAML_SUFFIXES and path.is_file()
 
 
 def _lacking_boxes(raw: RawData, files: FileIndex) -> set[Path]:
@@ -315,5 +401,5 @@ def _fill_in(raw: RawData, other: RawData, files: FileIndex) -> bool:
     raw.classes = list(dict.fromkeys(raw.classes + raw.used_classes()))
     raw.notes.append(f"{len(added)} images, such as {min(added)}, have {other.format} labels.")
     labels = [image.label_file for image in raw.images]
-    Listing(files, find_descriptions(files, labels)).place(raw)
+    _place(raw, files, find_descriptions(files, labels))
     return True

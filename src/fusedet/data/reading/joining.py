@@ -1,6 +1,5 @@
 """Joining folders of any formats into one data set, with their classes matched by name."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,8 +9,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedet.data.formats.raw import RawData
-from fusedet.data.formats.yolo import BY_NUMBER
+from fusedet.data.formats.raw import BY_NUMBER, RawData
 from fusedet.data.reading.names import paired_splits, plain_split
 from fusedet.data.reading.selection import Selection
 from fusedet.data.records import SPLITS, DetectionData, Record
@@ -40,9 +38,12 @@ def read_joined(
     folders: Sequence[Path], selection: Selection, read: Callable[[Path, Selection], DetectionData]
 ) -> DetectionData:
     """Calls `read` on each folder by itself, and joins the results."""
-    for one, other in itertools.permutations(folders, 2):
-        if one.resolve().is_relative_to(other.resolve()):
+    real: dict[Path, Path] = {}
+    for one in sorted(folders, key=lambda folder: len(folder.resolve().parts)):
+        place = one.resolve()
+        if other := next(filter(None, map(real.get, (place, *place.parents))), None):
             raise UserError(f"data.root: {other} already holds {one}. Name only one of them.")
+        real[place] = one
     keys = {key: getattr(selection, key) for key in Selection.model_fields}
     each = _FolderSelection(**keys, outer=selection, found=[])
     parts = {folder: read(folder, each) for folder in folders}
@@ -65,7 +66,7 @@ def read_joined(
         whole.problems += part.problems
         whole.tally += part.tally
     whole.splits = {split: records for split, records in whole.splits.items() if records}
-    whole.notes += _spelling_notes(classes)
+    whole.notes += spelling_notes(classes)
     return whole
 
 
@@ -82,7 +83,8 @@ def _splits_by_name(parts: Mapping[Path, DetectionData]) -> dict[Path, str]:
         if list(part.splits) == ["train"]
         and (split := paired.get(folder.name) or plain_split(folder.name))
     }
-    return {f: split for f, split in named.items() if split != "train" or "val" in named.values()}
+    has_val = "val" in named.values()
+    return {folder: split for folder, split in named.items() if split != "train" or has_val}
 
 
 def _refuse_numbers_among_names(parts: Mapping[Path, DetectionData], classes: list[str]) -> None:
@@ -95,7 +97,8 @@ def _refuse_numbers_among_names(parts: Mapping[Path, DetectionData], classes: li
             )
 
 
-def _spelling_notes(classes: Sequence[str]) -> list[str]:
+def spelling_notes(classes: Sequence[str]) -> list[str]:
+    """Name the classes that differ only in case or punctuation."""
     spellings = defaultdict(list)
     for name in classes:
         spellings["".join(filter(str.isalnum, name.casefold())) or name].append(name)

@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from fusedet.data.formats.parsing import UNDECODED
+from fusedet.errors import UserError
 
 IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm",
@@ -24,7 +26,7 @@ _FILLERS = {
     "annotation", "annotations", "instances", "obj", "coco", "voc", "yolo", "v",
 }  # fmt: skip
 # These mean a split only beside `train`.
-_OTHER_NAMES = {"dev": "val", "holdout": "val"}
+_OTHER_NAMES = {"dev": "val", "holdout": "val", "heldout": "val"}
 
 
 def written_path(text: str) -> PurePosixPath:
@@ -81,7 +83,7 @@ def _parsed(name: str) -> tuple[str | None, set[str]]:
             splits.add(match[1] or match[2])
         elif word not in _FILLERS:
             subject.add(word)
-    return splits.pop() if len(splits) == 1 else _OTHER_NAMES.get(name.lower()), subject
+    return splits.pop() if len(splits) == 1 else _OTHER_NAMES.get(cleaned(name)), subject
 
 
 def split_named(*names: str) -> str | None:
@@ -100,13 +102,27 @@ def paired_splits(names: Collection[str]) -> dict[str, str]:
     `pets_val` has one in `pets_train` or in `train`, but `test_tubes` has none in `train_station`.
     """
     parsed = {name: _parsed(name) for name in names}
-    kinds = {(split, frozenset(subject)) for split, subject in parsed.values() if split}
+    splits_about: dict[frozenset[str], set[str]] = defaultdict(set)
+    for split, subject in parsed.values():
+        splits_about[frozenset(subject)].update(filter(None, [split]))
+    plain = splits_about[frozenset()]
     return {
         name: split
         for name, (split, subject) in parsed.items()
         if split
-        and any(
-            other != split and (about == subject or (not about and "train" in (split, other)))
-            for other, about in kinds
+        and (
+            len(splits_about[frozenset(subject)]) > 1
+            or any(other != split and "train" in (split, other) for other in plain)
         )
     }
+
+
+def check_splits(places: Mapping[str, str]) -> None:
+    """Raise if a label file gives a split an unknown name. `places` says where each name stands."""
+    for name, place in places.items():
+        # Beside a validation split, a hold-out may be meant as the test split.
+        doubtful = cleaned(name) in _OTHER_NAMES and "val" in map(plain_split, places)
+        if doubtful or not (split_named(name) or cleaned(name) == "trainval"):
+            raise UserError(
+                f"{place}: the split {name!r} is none of train, val and test. Write one of them."
+            )

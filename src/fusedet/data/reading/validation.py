@@ -26,9 +26,9 @@ _EDGE_TOLERANCE = 1.5
 _STRICT_LISTED = 10
 
 
-_MISSING, _UNDECODABLE, _MISLABELLED, _NO_AREA, _UNNAMED, _EMPTIED = SKIPPED = (
+_MISSING, _UNDECODABLE, _MISLABELLED, _NO_AREA, _UNNAMED, _EMPTIED, _LEFT_OUT = SKIPPED = (
     "labels without an image", "undecodable images", "mislabelled images", "boxes without area",
-    "boxes without a class", "images without a usable box",
+    "boxes without a class", "images without a usable box", "parts left out",
 )  # fmt: skip
 _CLIPPED, _SCALED, _LEAKED = "boxes clipped", "images with scaled boxes", "splits that overlap"
 _BACKWARDS, _REPEATED = "boxes drawn backwards", "repeated labels"
@@ -101,6 +101,7 @@ def checked_data(
     )
     skipped = [message.removesuffix(" Skipped.") for kind, message in problems if kind in SKIPPED]
     _refuse_mostly_unusable(raw, data, skipped)
+    report_left_out(data, raw.left_out, selection)
     if selection.strict and skipped:
         listed = "\n".join(skipped[:_STRICT_LISTED])
         raise UserError(
@@ -108,6 +109,15 @@ def checked_data(
             "or set data.strict=false to skip them. `fusedet check-data` then lists all."
         )
     return data
+
+
+def report_left_out(data: DetectionData, messages: Sequence[str], selection: Selection) -> None:
+    """Put the labelled images that are not used first among the problems."""
+    if messages and selection.strict:
+        listed = " ".join(messages[:_STRICT_LISTED])
+        raise UserError(f"data.strict=true, and {listed} Set data.strict=false to do without them.")
+    data.problems[:0] = messages
+    data.tally.update([_LEFT_OUT] * len(messages))
 
 
 def _leave_out_other_shapes(raw: RawData, keep_emptied: bool) -> None:
