@@ -2,18 +2,21 @@ import csv
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import ExifTags, Image
 
 import fusedet
-from fusedet.commands.prelabel import uncertainty
+from fusedet.commands.prelabel import LabelWriter, uncertainty
 from fusedet.data import read_folder
 from fusedet.data.reading.folder import SplitFiles
+from fusedet.data.records import SPLITS
 from fusedet.errors import UserError
 from tests.cli.conftest import fusedet as shell
 from tests.cli.conftest import metrics_of
@@ -111,9 +114,9 @@ def test_the_threshold_is_that_of_the_best_f1(tmp_path):
         results = command(ckpt, str(index), source="a.png", **options).results
         assert len(results) == counts[threshold]
         if options:
-            assert len(Path(f"{index}/labels/a.txt").read_text().splitlines()) == len(results)
+            assert len(Path(f"{index}/labels/all/a.txt").read_text().splitlines()) == len(results)
     assert "does not hold the threshold" in Path("3/log.txt").read_text()
-    assert Path("1/labels/classes.txt").read_text().split() == detector.classes
+    assert Path("1/labels/all/classes.txt").read_text().split() == detector.classes
 
 
 def test_a_trained_run_keeps_its_threshold(trained, tmp_path):
@@ -130,7 +133,64 @@ def test_a_users_labels_stay_and_stay_the_ones_that_are_read(tmp_path, refused):
     refused("not an empty folder", *arguments, "labels=yolo", "run_dir=set")
     shell(*arguments, "labels=coco", "run_dir=set/new")
     assert own.read_text() == "0 0.5 0.5 0.5 0.5\n"
-    assert read_folder("set").splits["train"][0].truth.boxes.tolist() == [[24, 16, 72, 48]]
+    data = read_folder("set")
+    assert data.splits["train"][0].truth.boxes.tolist() == [[24, 16, 72, 48]]
+    assert "set/new is left out, because a model has labelled it" in data.problems[0]
+
+
+def test_the_yolo_folder_is_a_whole_data_set(tmp_path):
+    source, ckpt = photos(tmp_path / "in"), edited(tmp_path / "a.ckpt", CLASSES)
+    command(ckpt, source="in", labels="yolo", score_threshold=0.05, draw=True)
+    out = Path("out").rename("moved")
+    described = yaml.safe_load((out / "data.yaml").read_bytes())
+    assert described["names"] == dict(enumerate(CLASSES))
+    train, val = (os.fsdecode((out / described[k]).read_bytes()).splitlines() for k in SPLITS[:2])
+    assert (len(train), len(val)) == (7, 2)
+    for name, line in zip(sorted([*NAMES, "nothing.png"]), train + val, strict=True):
+        assert line == f"./images/all/{name}"
+        assert (out / line).read_bytes() == (source / name).read_bytes()
+        assert (out / "labels" / "all" / name).with_suffix(".txt").is_file()
+    # fusedet holds out by its own rules, which keep a clip together.
+    data = read_folder(out)
+    assert ({s: len(own) for s, own in data.splits.items()}, data.notes) == ({"train": 9}, [])
+
+
+@pytest.mark.parametrize(("own", "written"), [([0, 1, 2], [1, 2, 3]), ([7, 1, 4], [7, 1, 4])])
+def test_no_coco_category_has_the_id_0(tmp_path, own, written):
+    content = torch.load(TRAINED)
+    classes = content["fusedet"]["classes"]
+    content["fusedet"]["category_ids"] = dict(zip(classes, own, strict=True))
+    torch.save(content, tmp_path / "a.ckpt")
+    Image.fromarray(scene(0)).save("a.png")
+    results = command("a.ckpt", source="a.png", labels="coco", score_threshold=0.03).results
+    document = read(tmp_path / "out" / "labels", "annotations")
+    names = {entry["id"]: entry["name"] for entry in document["categories"]}
+    assert names == dict(zip(written, classes, strict=True))
+    for boxes in (document["annotations"], results):
+        assert [names[box["category_id"]] for box in boxes] == [r["category_name"] for r in results]
+    assert results
+
+
+@pytest.mark.parametrize("format", ["yolo", "coco", "voc", "label-studio"])
+def test_sigterm_keeps_the_labels_so_far_and_marks_them(tmp_path, monkeypatch, format):
+    for name in "abc":
+        Image.fromarray(scene(0)).save(image(tmp_path / "in" / f"{name}.png"))
+    add = LabelWriter.add
+
+    def stopping(self, name, *rest):
+        if name == "b.png":
+            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+        add(self, name, *rest)
+
+    monkeypatch.setattr(LabelWriter, "add", stopping)
+    with pytest.raises(SystemExit, match="143"):
+        command(TRAINED, source="in", labels=format, score_threshold=0.05)
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    shutil.copytree("out/labels", "in/labels")
+    data = read_folder("in")
+    assert [record.path.name for record in data.splits["train"]] == ["a.png"]
+    assert set(data.classes) <= set(torch.load(TRAINED)["fusedet"]["classes"])
+    assert "is unfinished" in data.problems[0]
 
 
 def test_a_mistake_writes_nothing(tmp_path, refused):

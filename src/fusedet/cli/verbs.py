@@ -17,10 +17,11 @@ from fusedet.cli.terminal import (
     print_per_class,
     print_table,
 )
-from fusedet.commands.prelabel import FRAMES_FOLDER, LABELS_FOLDER, REVIEW_FILE
+from fusedet.commands.prelabel import REVIEW_FILE
 from fusedet.config.arguments import quote_names
 from fusedet.config.job import Job
-from fusedet.data.reading.file_index import DRAWN_FOLDER
+from fusedet.data.label_files import IMAGES_FOLDER
+from fusedet.data.reading.file_index import DRAWN_FOLDER, LABELS_FOLDER
 from fusedet.reports.console import TITLES, say
 from fusedet.reports.page import REPORT_FILE
 from fusedet.runs.run_folder import command_line
@@ -113,7 +114,9 @@ def predict(job: Job) -> float:
             say(f"\n{skipped:,} of {len(entries):,} files were skipped. {name} says why.", "yellow")
     written = ["predictions.json", "images.json"] * bool(run.images)
     written += ["frames.jsonl", "videos.json"] * bool(run.videos)
-    written += [f"{FRAMES_FOLDER}/"] * bool(run.videos and run.review)
+    written += [
+        name for name in ("data.yaml", f"{IMAGES_FOLDER}/") if (run.run_dir / name).exists()
+    ]
     written += [f"{LABELS_FOLDER}/", REVIEW_FILE] * bool(run.review)
     drawn = f" and the {'videos' if run.videos else 'pictures'} in {DRAWN_FOLDER}/"
     say(f"\nWrote {', '.join(written)}{drawn * job.values['draw']} to {run.run_dir}")

@@ -4,7 +4,7 @@ import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +18,7 @@ from fusedet.commands import prelabel
 from fusedet.commands.opening import LoadedModel, open_checkpoint
 from fusedet.data.coco_json import category_ids, image_results
 from fusedet.data.images import DecodedImage, from_memory, read_image, read_pages
-from fusedet.data.label_files import LabelFormat, LabelledImage, check_names
+from fusedet.data.label_files import LabelFormat, LabelledImage, check_names, coco_categories
 from fusedet.data.loading.framing import Framing
 from fusedet.data.reading.file_index import DRAWN_FOLDER
 from fusedet.deploy import Classification, Predictor
@@ -116,14 +116,14 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
         run = PredictionRun(Path(), score_threshold=_threshold(config, trained))
         classes, batch_size = predictor.classes, trained.data_config.batch_size
         labels = config.labels and prelabel.LabelWriter(
-            config.labels, files, classes, categories, sources[0]
+            config.labels, files, classes, categories, sources
         )
         infer = _inference(predictor, run.score_threshold, labelling=labels is not None)
         framing = predictor.framing
         with (
             progress_bar(show=True) as bar,
             ops.FixedWeights(),
-            closing(labels) if labels else nullcontext(),
+            labels or nullcontext(),
         ):
             outcomes = _outcomes(photos, infer, framing, batch_size, config.draw)
             if photos:
@@ -232,7 +232,7 @@ def _record(
             files.add("predictions.json", own)
             entry |= {"height": size[0], "width": size[1]}
             if labels:
-                labels.add(source.file_name, source.image_id, size, found, doubt)
+                labels.add_photo(source, size, found, doubt)
             if picture:
                 entry["picture"] = name = f"{DRAWN_FOLDER}/{names[source]}"
                 _draw(picture, size, found, classes, files.folder / name)
@@ -263,7 +263,7 @@ def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source],
         ids = dict(trained.stored.category_ids)
     for name in trained.stored.classes:
         ids.setdefault(name, max(ids.values(), default=0) + 1)
-    return sources, ids
+    return sources, coco_categories(ids) if config.labels == "coco" else ids
 
 
 def _outcomes(

@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image
 from rich.progress import Progress
 
-from fusedet.commands.prelabel import FRAMES_FOLDER, LabelWriter
+from fusedet.commands.prelabel import LabelWriter
 from fusedet.data.images import DecodedImage
 from fusedet.data.reading.file_index import DRAWN_FOLDER
 from fusedet.data.scaling import Scaling
@@ -120,7 +120,7 @@ class VideoJob:
     ) -> None:
         """Saves the frame itself too, since labelling tools need an image."""
         file_name = f"{name.removesuffix('.mp4')}_{frame.number:06}.jpg"
-        with replaced_atomically(self.files.folder / FRAMES_FOLDER / file_name) as file:
+        with replaced_atomically(labels.image_path(file_name)) as file:
             Image.fromarray(video.pixels(frame, frame.size)).save(file, "JPEG", quality=95)
         labels.add(file_name, len(labels.images) + 1, frame.size, found, doubt)
 

@@ -10,6 +10,8 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 import yaml
 
 from fusedet.data.coco_json import coco_annotation, coco_document
+from fusedet.data.reading.data_yaml import PRELABEL_LISTS
+from fusedet.data.reading.file_index import LABELS_FOLDER
 from fusedet.data.reading.names import folded
 from fusedet.detection.boxes import to_xywh
 from fusedet.detection.structures import Size
@@ -17,8 +19,12 @@ from fusedet.errors import UserError, printable
 
 LabelFormat = Literal["yolo", "coco", "voc", "label-studio"]
 
+IMAGES_FOLDER = "images"
+
 _SUFFIXES = {"yolo": ".txt", "voc": ".xml"}
 _ORIGIN = "model-labelled by fusedet"
+# CVAT reads YOLO's files only from images/SUBSET/ and labels/SUBSET/.
+_YOLO_SUBSET = "all"
 
 
 class LabelledImage(NamedTuple):
@@ -45,6 +51,32 @@ def check_names(format: LabelFormat, file_names: Sequence[str]) -> None:
             )
 
 
+def folders_of(format: LabelFormat) -> tuple[PurePosixPath, PurePosixPath]:
+    """Where the images and the labels lie in the output folder, from which all names here start."""
+    subset = _YOLO_SUBSET if format == "yolo" else ""
+    return PurePosixPath(IMAGES_FOLDER, subset), PurePosixPath(LABELS_FOLDER, subset)
+
+
+def coco_categories(categories: Mapping[str, int]) -> dict[str, int]:
+    """The ids, raised to start from 1 at least. CVAT and Datumaro take 0 for no class."""
+    shift = max(0, 1 - min(categories.values()))
+    return {name: key + shift for name, key in categories.items()}
+
+
+def class_files(
+    format: LabelFormat, classes: Sequence[str], file_names: Sequence[str]
+) -> dict[str, str]:
+    """The text of the file that names the classes by its name, if the format has one."""
+    labels = folders_of(format)[1]
+    if format == "label-studio":
+        return {f"{labels}/config.xml": _label_studio_config(classes)}
+    if format != "yolo":
+        return {}
+    # labelImg's list, unless it would pass for an image's labels.
+    taken = any(folded(PurePosixPath(name).stem) == "classes" for name in file_names)
+    return {f"{labels}/classes.{'names' if taken else 'txt'}": "".join(f"{c}\n" for c in classes)}
+
+
 def image_files(
     format: LabelFormat, image: LabelledImage, classes: Sequence[str]
 ) -> dict[str, str]:
@@ -52,7 +84,7 @@ def image_files(
     if format not in _SUFFIXES:
         return {}
     text = _yolo_lines(image) if format == "yolo" else _voc_xml(image, classes)
-    return {_label_name(format, image.file_name): text}
+    return {f"{folders_of(format)[1]}/{_label_name(format, image.file_name)}": text}
 
 
 def shared_files(
@@ -62,23 +94,30 @@ def shared_files(
     categories: Mapping[str, int],
     folder: str,
 ) -> dict[str, str]:
-    """The text of each file that serves all images, by its name. They keep the images' order.
+    """The text of each file that lists all images, by its name.
 
-    `folder` is the name of the one that the images' file names start from.
+    COCO's and Label Studio's keep the images' order. `folder` is the name of the one that the
+    images' file names start from.
     """
     if format == "coco":
-        return {"annotations.json": json.dumps(_coco_document(images, classes, categories))}
+        document = _coco_document(images, classes, categories)
+        return {f"{LABELS_FOLDER}/annotations.json": json.dumps(document)}
     if format == "label-studio":
         tasks = [_label_studio_task(image, classes, folder) for image in images]
-        return {"tasks.json": json.dumps(tasks), "config.xml": _label_studio_config(classes)}
-    if format == "voc":
-        return {}
-    described = {"nc": len(classes), "names": dict(enumerate(classes))}
-    files = {"data.yaml": yaml.safe_dump(described, allow_unicode=True, sort_keys=False)}
-    # labelImg's list, unless it would pass for an image's labels.
-    if all(folded(PurePosixPath(image.file_name).stem) != "classes" for image in images):
-        files["classes.txt"] = "".join(f"{name}\n" for name in classes)
-    return files
+        return {f"{LABELS_FOLDER}/tasks.json": json.dumps(tasks)}
+    return _yolo_index(images, classes) if format == "yolo" else {}
+
+
+def _yolo_index(images: Sequence[LabelledImage], classes: Sequence[str]) -> dict[str, str]:
+    # Ultralytics needs a val split, and CVAT would import an image of both splits twice.
+    lines = sorted(f"./{folders_of('yolo')[0]}/{image.file_name}\n" for image in images)
+    cut = max(1, len(lines) * 4 // 5)
+    described = PRELABEL_LISTS | {"names": dict(enumerate(classes))}
+    return {
+        PRELABEL_LISTS["train"]: "".join(lines[:cut]),
+        PRELABEL_LISTS["val"]: "".join(lines[cut:]),
+        "data.yaml": yaml.safe_dump(described, allow_unicode=True, sort_keys=False),
+    }
 
 
 def _label_name(format: LabelFormat, file_name: str) -> str:

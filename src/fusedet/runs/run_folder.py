@@ -188,7 +188,7 @@ def new_run(asked: str | None, default: Path | None = None) -> Iterator[Callable
 @contextmanager
 def replaced_atomically(path: Path) -> Iterator[IO[bytes]]:
     """Open a temporary file that replaces `path` once complete, so a crash keeps the old one."""
-    partial = path.with_name(f"{path.name}.partial")
+    partial = path.with_name(f"{path.name[-60:]}.partial")  # The name may be the longest allowed.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("wb") as file:
