@@ -2,13 +2,18 @@ import csv
 import importlib
 import json
 import sys
+import threading
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
+from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, WandbLogger
 
 import fusedet
 from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.errors import UserError
-from fusedet.training.loggers import log_scalars, make_logger
+from fusedet.training import logger_faults, loggers
+from fusedet.training.loggers import log_scalars, make_logger, open_logger
 from tests.configs import FEW_SHAPES, TINY, as_overrides, compose
 
 SMALL = as_overrides(*TINY, *FEW_SHAPES)
@@ -60,6 +65,79 @@ def test_mlflows_run_goes_on_when_ours_is_resumed(monkeypatch):
     logger = make_logger(compose("logger=mlflow")["logger"], run.dir)
     log_scalars(logger, {f"ap/{name}": 1 for name in ("猫", "犬", "../a", "a:b")}, 0)
     assert len(client.get_run(logger.run_id).data.metrics) == 4
+
+
+@pytest.mark.slow
+def test_a_logger_that_fails_stops_no_training(tmp_path):
+    class Failing(CSVLogger):
+        def save(self, *_, **__):
+            raise ConnectionError("gone")
+
+        log_metrics = log_hyperparams = finalize = save
+
+    run = fusedet.train(logger=Failing(tmp_path), overrides=SMALL)
+    assert read_checkpoint(run.best).finished_epochs == 1
+    assert (run.dir / "log.txt").read_text().count("Failing misses values (ConnectionError") == 1
+
+
+@pytest.mark.slow
+def test_a_crash_outside_lightnings_loop_shows_as_failed_in_mlflow(monkeypatch):
+    monkeypatch.setattr("fusedet.commands.train.write_report", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fusedet.train(logger="mlflow", overrides=SMALL | {"logger.experiment_name": "crash"})
+    client = importlib.import_module("mlflow").MlflowClient()
+    (theirs,) = client.search_runs([client.get_experiment_by_name("crash").experiment_id])
+    assert theirs.info.status == "FAILED"
+
+
+class Tracker(MLFlowLogger):
+    """Its server answers only while `up` is set."""
+
+    def __init__(self):
+        self.up, self.received = threading.Event(), []
+
+    def log_metrics(self, value):
+        self.up.wait()
+        self.received.append(value)
+
+    finalize = log_metrics
+
+
+def test_mlflow_gets_the_values_of_an_outage_once_it_is_back():
+    with logger_faults.guarded(Tracker()) as logger:
+        for value in range(3):
+            logger.log_metrics(value)
+        assert logger.received == []
+        logger.up.set()
+    assert logger.received == [0, 1, 2, "success"]
+
+
+def test_a_run_ends_without_a_server_that_stays_away(monkeypatch, caplog):
+    monkeypatch.setattr(logger_faults, "PATIENCE_SECONDS", 0.01)
+    with logger_faults.guarded(Tracker()) as logger:
+        logger.log_metrics(0)
+    logger.up.set()
+    assert "its server does not answer" in caplog.text
+
+
+def test_a_crash_shows_as_failed_in_wandb(monkeypatch, tmp_path):
+    codes = []
+    run = SimpleNamespace(finish=lambda exit_code: codes.append(exit_code))
+    monkeypatch.setattr(loggers, "make_logger", lambda *_: Mock(WandbLogger, experiment=run))
+    with open_logger({}, tmp_path):
+        pass
+    with pytest.raises(MemoryError), open_logger({}, tmp_path):
+        raise MemoryError
+    assert codes == [0, 1]
+
+
+def test_only_a_required_logger_has_to_start(monkeypatch, tmp_path):
+    monkeypatch.setattr(loggers, "_start", Mock(side_effect=ConnectionError("gone")))
+    config = {"_target_": "lightning.pytorch.loggers.CSVLogger"}
+    with open_logger(config, tmp_path, required=False) as started:
+        assert started == ([], config)
+    with pytest.raises(UserError, match="cannot start: gone"), open_logger(config, tmp_path):
+        pass
 
 
 def test_each_run_is_its_own_in_wandb():

@@ -12,7 +12,13 @@ import lightning
 from lightning.pytorch.loggers import Logger
 
 from fusedet import ops
-from fusedet.checkpoints.locating import best_if_sweep, checkpoint_path, fold_folder, fold_folders
+from fusedet.checkpoints.locating import (
+    TRIAL_FILE,
+    best_if_sweep,
+    checkpoint_path,
+    fold_folder,
+    fold_folders,
+)
 from fusedet.checkpoints.reader import Checkpoint, read_checkpoint
 from fusedet.config.job import Job
 from fusedet.config.resolve import resolve
@@ -44,6 +50,7 @@ from fusedet.training.callbacks.dashboard import Dashboard, hyperparameters_of
 from fusedet.training.callbacks.progress import ResultsTable
 from fusedet.training.callbacks.saving import Checkpoints, WhatRan
 from fusedet.training.loaders import Loaders
+from fusedet.training.logger_faults import guarded
 from fusedet.training.loggers import make_logger, open_logger
 from fusedet.training.report import write_report
 from fusedet.training.trainer import make_trainer, prepare_operators
@@ -169,9 +176,10 @@ def _train(
             record_command(run_dir, job.arguments, resumed is not None)
         run_log.write_to(run_dir)
         if config.logger and not is_follower():
-            logger, values["logger"] = stack.enter_context(open_logger(config.logger, run_dir))
-            loggers = [*loggers, logger]
-        trainer.loggers = list(loggers)
+            alone = not (resumed or config.data.fold or (run_dir / TRIAL_FILE).exists())
+            more, values["logger"] = stack.enter_context(open_logger(config.logger, run_dir, alone))
+            loggers = [*loggers, *more]
+        trainer.loggers = [stack.enter_context(guarded(logger)) for logger in loggers]
 
         what_ran = WhatRan(loaders, config.trainer.sync_batchnorm)
         checkpoints = Checkpoints(run_dir, values, backend, lambda t: facts | what_ran.facts(t))

@@ -1,10 +1,12 @@
 """The logger that `logger=csv|mlflow|wandb` adds beside TensorBoard."""
 
 import importlib.util
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,9 @@ from lightning.pytorch.loggers import Logger, MLFlowLogger, WandbLogger
 from fusedet.errors import UserError, config_section, first_line
 from fusedet.models.parts import construct, find_class
 
+log = logging.getLogger(__name__)
+
+_WANDB_FINISH_SECONDS = 120
 _PACKAGES: dict[type, str] = {MLFlowLogger: "mlflow", WandbLogger: "wandb"}
 
 
@@ -31,25 +36,35 @@ def make_logger(config: Mapping[str, Any], run_dir: Path) -> Logger:
 
 @contextmanager
 def open_logger(
-    config: Mapping[str, Any], run_dir: Path
-) -> Iterator[tuple[Logger, dict[str, Any]]]:
-    """Starts a logger's run. It also gives the config by which a resumed run continues that one."""
+    config: Mapping[str, Any], run_dir: Path, required: bool = True
+) -> Iterator[tuple[list[Logger], dict[str, Any]]]:
+    """Starts a logger's run. It also gives the config by which a resumed run continues that one.
+
+    The list is empty if the logger cannot start and is not `required`.
+    """
     logger: Any = make_logger(config, run_dir)
     with ExitStack() as closing:
         try:
-            identity = _start(logger, closing)
+            started = [logger], {**config, **_start(logger, closing)}
         except Exception as error:  # Each service's client has errors of its own.
-            raise UserError(
-                f"logger cannot start: {first_line(error).rstrip('.')}. Check its address and your "
-                "login, or resume the run without it by adding ~logger."
-            ) from error
-        yield logger, {**config, **identity}
+            cause = f"logger cannot start: {first_line(error).rstrip('.')}."
+            if required:
+                raise UserError(
+                    f"{cause} Check its address and your login, or resume the run without it by "
+                    "adding ~logger."
+                ) from error
+            log.warning("%s Training goes on without it.", cause)
+            started = [], dict(config)
+        yield started
 
 
 def _start(logger: Any, closing: ExitStack) -> dict[str, Any]:
     """Connects, and gives the arguments that name this run. Both libraries keep global state."""
     if isinstance(logger, WandbLogger):
-        closing.callback(logger.experiment.finish)
+        if "WANDB_FINISH_TIMEOUT" not in os.environ:  # It would wait for a lost server for ever.
+            os.environ["WANDB_FINISH_TIMEOUT"] = str(_WANDB_FINISH_SECONDS)
+            closing.callback(os.environ.pop, "WANDB_FINISH_TIMEOUT", None)
+        closing.push(partial(_finish, logger.experiment))
         return {"id": logger.version}
     if not isinstance(logger, MLFlowLogger):
         return {}
@@ -63,12 +78,11 @@ def _start(logger: Any, closing: ExitStack) -> dict[str, Any]:
     return {"run_id": logger.run_id} | ({"tracking_uri": uri} if uri.startswith("sqlite:") else {})
 
 
-def log_hyperparameters(logger: Logger, values: Mapping[str, Any]) -> None:
-    # MLflow refuses to change those of a run that is resumed.
-    if not (
-        isinstance(logger, MLFlowLogger) and logger.experiment.get_run(logger.version).data.params
-    ):
-        logger.log_hyperparams(dict(values))
+def _finish(wandb_run: Any, failure: object, *_: object) -> None:
+    try:
+        wandb_run.finish(exit_code=int(failure is not None))
+    except Exception as error:
+        log.warning("The W&B run cannot be closed: %s", first_line(error))
 
 
 def log_scalars(logger: Logger, scalars: Mapping[str, float], step: int) -> None:

@@ -18,7 +18,7 @@ from torch.utils.tensorboard.summary import hparams
 
 from fusedet.data.loading.batches import Batch
 from fusedet.reports.photos import Photo, batch_photos, contact_sheet, drawn, with_predictions
-from fusedet.training.loggers import log_hyperparameters, log_scalars
+from fusedet.training.loggers import log_scalars
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class Dashboard(lightning.Callback):
             for summary in hparams(self.hyperparameters, {})[1:]:
                 self._add(summary)
         for logger in self._loggers:
-            log_hyperparameters(logger, self.hyperparameters)
+            logger.log_hyperparams(dict(self.hyperparameters))
 
     def on_train_epoch_start(self, trainer: lightning.Trainer, task: Any) -> None:
         self._idle_since = time.perf_counter()
