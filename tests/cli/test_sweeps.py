@@ -2,6 +2,7 @@ import csv
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -9,11 +10,14 @@ from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
 from fusedet import load
 from fusedet import train as train_in_python
+from fusedet.checkpoints.locating import best_if_sweep
 from fusedet.checkpoints.reader import read_checkpoint
+from fusedet.cli.jobs import run_command
 from fusedet.commands import train as train_command
+from fusedet.errors import UserError
 from fusedet.runs.run_folder import locked, write_csv, write_json
 from fusedet.training.callbacks.progress import ResultsTable
-from tests.cli.conftest import fusedet, metrics_of
+from tests.cli.conftest import command_line_state, fusedet, metrics_of
 from tests.configs import FEW_SHAPES, TINY
 from tests.data.files import write
 from tests.deploy.checkpoints import TRAINED, edited
@@ -88,6 +92,41 @@ def test_ctrl_c_ends_the_sweep_with_what_it_has(tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="130"):
         fusedet("train", "-m", *TINY, *FEW_SHAPES, "seed=0,1,2", "run_dir=sweep")
     assert [row["error"] for row in table_of(tmp_path / "sweep")] == ["", "It did not finish."]
+
+
+def sweep_without_training(*arguments, blocking=""):
+    """Its last trial scores best, and puts a folder where the file `blocking` belongs."""
+
+    def scored(job):
+        folder, score = Path(job.values["run_dir"]), 0.25 + job.values["seed"] / 4
+        write_json(folder / "metrics.json", {"map": score})
+        if score == 0.5:
+            (folder.parent / blocking).mkdir(exist_ok=True)
+        return score
+
+    with command_line_state():
+        run_command("train", arguments, scored)
+
+
+def test_a_trial_whose_record_cannot_be_written_is_still_ranked(tmp_path, capsys):
+    sweep_without_training("-m", "seed=0,1", "run_dir=sweep", blocking="1/trial.json.partial")
+    assert "trial.json cannot be written" in capsys.readouterr().out
+    rows = [(row["rank"], row["seed"], row["map"]) for row in table_of(tmp_path / "sweep")]
+    assert rows == [("1", "1", "0.5"), ("2", "0", "0.25")]
+    assert best_if_sweep(tmp_path / "sweep").name == "1"
+
+
+@pytest.mark.slow
+def test_a_summary_that_cannot_be_written_is_named_and_the_ranking_shown(tmp_path, capsys):
+    with pytest.raises(UserError, match=r"sweep\.csv cannot be written.*\n.*resume=sweep"):
+        sweep_without_training("-m", "seed=0,1", "run_dir=sweep", blocking="sweep.csv")
+    assert re.search(r"1 +1 +1 +0\.5000", capsys.readouterr().out)
+    (tmp_path / "sweep" / "sweep.csv").rmdir()
+    (tmp_path / "sweep" / "multirun.yaml").unlink()
+    (tmp_path / "sweep" / "multirun.yaml").mkdir()
+    with pytest.raises(UserError, match=r"multirun\.yaml cannot be written"):
+        sweep_without_training("resume=sweep")
+    assert [row["map"] for row in table_of(tmp_path / "sweep")] == ["0.5", "0.25"]
 
 
 def finished_sweep(folder, scores):

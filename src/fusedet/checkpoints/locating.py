@@ -10,6 +10,8 @@ from fusedet.checkpoints.migrations import migrated_argument
 from fusedet.errors import UserError
 
 TRIAL_FILE = "trial.json"
+FINISHED_FILE = "finished"
+"""Marks a trial whose result could not be written. An empty file fits on a full disk."""
 UNFINISHED: dict[str, Any] = {"overrides": {}, "score": None, "error": "It did not finish."}
 
 
@@ -20,6 +22,8 @@ def is_sweep(folder: Path) -> bool:
 def read_trial(folder: Path) -> dict[str, Any]:
     """A trial's trial.json. One that has none counts as unfinished."""
     trial = UNFINISHED | _content(folder / TRIAL_FILE)
+    if trial["error"] == UNFINISHED["error"] and (folder / FINISHED_FILE).is_file():
+        trial["error"] = None
     typed = (f"{key}={value}" for key, value in trial["overrides"].items())
     trial["overrides"] = dict(migrated_argument(each).partition("=")[::2] for each in typed)
     if sweep := trial.get("sweep"):

@@ -22,8 +22,16 @@ from fusedet.config.command_line import after_first_override, run_jobs
 from fusedet.config.job import Job
 from fusedet.errors import UserError, faults_explained
 from fusedet.reports.console import TITLES, say
-from fusedet.runs.run_folder import choose_run_dir, command_line, is_follower, locked, write_json
-from fusedet.runs.scores import FIGURES, RANKING_FILE, write_ranking
+from fusedet.runs.run_folder import (
+    cannot_write,
+    choose_run_dir,
+    command_line,
+    is_follower,
+    locked,
+    write_csv,
+    write_json,
+)
+from fusedet.runs.scores import FIGURES, RANKING_FILE, ranking, record_trial
 
 log = logging.getLogger(__name__)
 
@@ -53,12 +61,23 @@ def _run_sweep(
             return command(job)
 
     started = {"arguments": list(arguments), "directory": str(Path.cwd())}
+    faults = []
     try:
         run_jobs(verb, arguments, in_one_process, (folder, partial(_run_trial, started)))
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # Hydra and its plug-ins write records of their own.
+        faults.append(str(cannot_write(Path(error.filename or folder), error)))
     finally:
-        failures = _report(folder)
-    if failures:
-        raise UserError("\n".join([f"{len(failures)} of the trials failed.", *failures]))
+        rows = ranking(folder)
+        faults += _report(folder, rows) if rows else []
+    if faults and rows and verb == "train":
+        resume = command_line("train", f"resume={folder}")
+        faults.append(f"The finished trials are kept. To go on from them: {resume}")
+    if failures := [f"trial {row['trial']}: {row['error']}" for row in rows if row["error"]]:
+        faults += [f"{len(failures)} of the trials failed.", *failures]
+    if faults:
+        raise UserError("\n".join(faults))
 
 
 def _check_one_process(trainer: Mapping[str, Any]) -> None:
@@ -147,14 +166,17 @@ def _run_trial(
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         log.error("Trial %s failed:\n%s", folder.name, traceback.format_exc())
-    write_json(folder / TRIAL_FILE, trial | {"score": score, "reported": score, "error": cause})
+    record_trial(folder, trial | {"score": score, "reported": score, "error": cause})
     return -math.inf if score is None else score
 
 
-def _report(sweep_dir: Path) -> list[str]:
-    """Print the trials' ranking, write it to sweep.csv, and return the failed trials' errors."""
-    if not (rows := write_ranking(sweep_dir)):
-        return []
+def _report(sweep_dir: Path, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Write the trials' ranking to sweep.csv and print it. Returns the write's error, if any."""
+    faults = []
+    try:
+        write_csv(sweep_dir / RANKING_FILE, rows)
+    except UserError as error:
+        faults.append(str(error))
     figures = [key for key in rows[0] if key in (*FIGURES, "score")]
     others = ("rank", "trial", "error", "ties_with_best", "images", "split_images", *figures)
     swept = [key for key in rows[0] if key not in others]
@@ -169,13 +191,14 @@ def _report(sweep_dir: Path) -> list[str]:
     print_table([*titles, *["Images scored"] * ("images" in rows[0])], cells, names=2 + len(swept))
     if any(row["ties_with_best"] for row in rows[1:]):
         say("* It cannot be told from the best: the 95% interval of the difference includes 0.")
-    say(f"\nWrote {sweep_dir / RANKING_FILE}")
+    if not faults:
+        say(f"\nWrote {sweep_dir / RANKING_FILE}")
     if any(sweep_dir.glob("*/events.out.tfevents.*")):
         quoted = shlex.quote(str(sweep_dir))
         say(f"Compare the trials in the HParams tab: tensorboard --logdir {quoted}")
         if any(row["error"] == UNFINISHED["error"] for row in rows):
             say(f"To continue the sweep: {command_line('train', f'resume={sweep_dir}')}")
-    return [f"trial {row['trial']}: {row['error']}" for row in rows if row["error"]]
+    return faults
 
 
 def _without(arguments: Sequence[str], *starts: str) -> list[str]:

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusedet.checkpoints.locating import (
+    FINISHED_FILE,
     TRIAL_FILE,
     fold_folder,
     is_sweep,
@@ -97,8 +99,8 @@ def _ties(sweep_dir: Path, trials: Sequence[Mapping[str, Any]]) -> list[bool | N
     return [*map(ties, trials, estimates)]
 
 
-def write_ranking(sweep_dir: Path) -> list[dict[str, Any]]:
-    """Write and return the rows: rank, trial, the keys that differ, the figures and the error."""
+def ranking(sweep_dir: Path) -> list[dict[str, Any]]:
+    """The rows of sweep.csv: rank, trial, the keys that differ, the figures and the error."""
     if not (trials := ranked_trials(sweep_dir)):
         return []
     given = [trial["overrides"] for trial in trials if trial["overrides"]]
@@ -107,15 +109,24 @@ def write_ranking(sweep_dir: Path) -> list[dict[str, Any]]:
     figures = [key for key in FIGURES if any(key in trial for trial in trials)] or ["score"]
     partial = any(trial.get("images") != trial.get("split_images") for trial in trials)
     figures += ["images", "split_images"] * partial
-    rows: list[dict[str, Any]] = [
+    return [
         {"rank": "" if trial["error"] else rank, "trial": trial["trial"]}
         | {key: trial["overrides"].get(key, "") for key in swept}
         | {key: trial.get(key) for key in figures}
         | {"ties_with_best": ties, "error": trial["error"]}
         for rank, (trial, ties) in enumerate(zip(trials, _ties(sweep_dir, trials), strict=True), 1)
     ]
-    write_csv(sweep_dir / RANKING_FILE, rows)
-    return rows
+
+
+def record_trial(folder: Path, trial: Mapping[str, Any]) -> None:
+    """Write a trial's outcome. If that fails, a trial with a score still counts as finished."""
+    try:
+        write_json(folder / TRIAL_FILE, trial)
+    except UserError as error:
+        log.warning("%s", error)
+        if trial["error"] is None:
+            with suppress(OSError):  # Then continuing the sweep finds that it has finished.
+                (folder / FINISHED_FILE).touch()
 
 
 def rank_again(run_dir: Path, score: float) -> None:
@@ -124,7 +135,7 @@ def rank_again(run_dir: Path, score: float) -> None:
     if is_follower() or not (run_dir.name.isdecimal() and is_sweep(run_dir.parent)):
         return
     try:
-        write_json(run_dir / TRIAL_FILE, read_trial(run_dir) | {"score": score, "error": None})
-        write_ranking(run_dir.parent)
+        record_trial(run_dir, read_trial(run_dir) | {"score": score, "error": None})
+        write_csv(run_dir.parent / RANKING_FILE, ranking(run_dir.parent))
     except UserError as error:
         log.warning("The sweep's ranking is out of date: %s", error)
