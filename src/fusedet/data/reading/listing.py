@@ -53,9 +53,7 @@ class Listing:
         if self._files.named_yaml and any(self._entries.values()) and not stale:
             return self._files.named_yaml
         scopes = self._scopes[split]
-        return next(
-            (scopes[folder] for folder in path.parents if scopes and folder in scopes), None
-        )
+        return next(filter(None, map(scopes.get, path.parents)), None) if scopes else None
 
     def report(self, data: RawData) -> None:
         """Tell `data` what the index leaves out or cannot find. Raise if that costs a split."""
