@@ -44,7 +44,7 @@ class DistanceBoxCoder(BoxCoder):
     """
 
     unit: Positive = 0.1
-    knee: NonNegative = 0.5
+    knee: NonNegative = 0.25
     """At 0 edges can cross, and then swap."""
 
     def encode(self, corners: Tensor, anchors: Tensor) -> Tensor:
