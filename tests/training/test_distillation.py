@@ -1,5 +1,4 @@
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -7,7 +6,8 @@ import torch
 import fusedet
 from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.errors import UserError
-from fusedet.training.distillation import Teacher, load_teacher, unexplained_variance
+from fusedet.training.distillation import Teacher, load_teacher
+from fusedet.training.feature_matching import LinearFit
 from tests.configs import FEW_SHAPES, TINY, as_overrides
 from tests.models.test_zoo import SIZE, TARGETS, model_of
 from tests.programs import REPOSITORY
@@ -60,14 +60,19 @@ def test_classes_go_by_name():
         load_teacher(str(TRAINED), ["yak"], [SIZE])
 
 
+def misfit_of(own, wanted, confidence):
+    fit = LinearFit(own.shape[1], wanted.shape[1], own.device)
+    return fit.unexplained_variance(own, wanted, confidence)
+
+
 def test_features_are_matched_up_to_any_1x1_convolution():
     generator = torch.Generator().manual_seed(0)
     own, unrelated = torch.randn(2, 4, 6, 16, 16, generator=generator)
     mixed = torch.einsum("nchw,dc->ndhw", own, torch.randn(9, 6, generator=generator)) + 5
     nowhere = torch.zeros(4, 1, 16, 16)
-    # The ridge of 0.1 leaves 0.1 / 1.1 of independent channels.
-    assert unexplained_variance(own, mixed, nowhere) == pytest.approx(1 / 11, abs=0.01)
-    assert unexplained_variance(own, unrelated, nowhere) == pytest.approx(1, abs=0.01)
+    # The ridge of 0.1 shrinks independent channels by a part in 11.
+    assert misfit_of(own, mixed, nowhere) == pytest.approx(1 / 11**2, abs=0.002)
+    assert misfit_of(own, unrelated, nowhere) == pytest.approx(1, abs=0.01)
 
 
 def test_half_of_the_weight_lies_where_the_teacher_is_confident():
@@ -76,16 +81,14 @@ def test_half_of_the_weight_lies_where_the_teacher_is_confident():
     confidence[..., :8, :8] = 0.9
     wrong_on_objects = torch.where(confidence > 0, noise, own)
     right = 15 / 16 / 2  # the share of the weight on background, and so the correlation
-    misfit = unexplained_variance(own, wrong_on_objects, confidence)
-    assert misfit == pytest.approx(1 - right**2 / 1.1, abs=0.03)
+    assert misfit_of(own, wrong_on_objects, confidence) == pytest.approx(1 - right**2, abs=0.03)
 
 
-def test_the_gradient_is_that_of_the_loss_with_its_convolution_solved_anew():
-    own, wanted, step = torch.randn(3, 2, 5, 6, 6, generator=torch.Generator().manual_seed(0))
-    loss = partial(unexplained_variance, wanted=wanted, confidence=wanted[:, :1].sigmoid())
-    (gradient,) = torch.autograd.grad(loss(own.requires_grad_()), own)
-    slope = (loss(own + 0.01 * step) - loss(own - 0.01 * step)) / 0.02
-    assert (gradient * step).sum() == pytest.approx(slope.item(), rel=0.02)
+def test_noise_with_more_channels_than_cells_explains_next_to_nothing():
+    batches = torch.randn(40, 2, 2, 32, 4, 4, generator=torch.Generator().manual_seed(0))
+    fit, nowhere = LinearFit(32, 32, batches.device), torch.zeros(2, 1, 4, 4)
+    first, *_, last = (fit.unexplained_variance(*maps, nowhere) for maps in batches)
+    assert first < 0.3 < 0.9 < last
 
 
 def test_the_teacher_looks_at_its_share_of_a_batch():

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,10 +16,11 @@ from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data import Record
 from fusedet.deploy.predictor import load
 from fusedet.detection import GroundTruth, Predictions, Targets, boxes
-from fusedet.detection.structures import HeadMaps, Size
+from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 from fusedet.models import Detector
 from fusedet.models.build import restore_model, takes_size
+from fusedet.training.feature_matching import LinearFit, confidence_map, paired_by_size
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +28,6 @@ log = logging.getLogger(__name__)
 _LEAST_BOX_SCORE = 0.1
 _BOX_WEIGHT, _FEATURE_WEIGHT = 2.0, 8.0
 _ANCHORS_AT_ONCE = 512
-# Keeps a map with few cells from fitting anything by chance.
-_RIDGE = 0.1
-_FINEST_STRIDE = 8
 
 
 class Teacher:
@@ -46,10 +44,16 @@ class Teacher:
         self.labels = torch.tensor(labels)
         self.share = share
         self._nearest: dict[tuple[int, ...], Tensor] = {}
+        self._fits: dict[tuple[int, int, int], LinearFit] = {}
         self._fixed_weights = ops.FixedWeights()
 
     def to(self, device: torch.device) -> None:
         self.model, self.labels = self.model.to(device), self.labels.to(device)
+
+    def start_epoch(self) -> None:
+        """Forgets the earlier batches, which a resumed run would not have seen."""
+        for fit in self._fits.values():
+            fit.forget()
 
     def losses(self, student: Detector, images: Tensor, targets: Targets) -> dict[str, Tensor]:
         """The student's own losses, and its distances from the teacher's answers and features."""
@@ -70,13 +74,19 @@ class Teacher:
             pairs = [
                 (own[:count], other)
                 for kinds in zip(features, wanted_features, strict=True)
-                for own, other in _of_equal_sizes(*kinds, images.shape[3] / _FINEST_STRIDE)
+                for own, other in paired_by_size(*kinds, images.shape[3])
             ]
             if pairs:
-                confidence = _confidence_map(wanted, scores)
-                misfits = [unexplained_variance(*pair, confidence) for pair in pairs]
-                taught["features"] = _FEATURE_WEIGHT * torch.stack(misfits).mean()
+                taught["features"] = self._feature_loss(pairs, confidence_map(wanted, scores))
         return student.loss.of_maps(maps, targets) | taught
+
+    def _feature_loss(self, pairs: Sequence[tuple[Tensor, Tensor]], confidence: Tensor) -> Tensor:
+        misfits = []
+        for place, (own, wanted) in enumerate(pairs):
+            if (key := (place, own.shape[1], wanted.shape[1])) not in self._fits:
+                self._fits[key] = LinearFit(*key[1:], own.device)
+            misfits.append(self._fits[key].unexplained_variance(own, wanted, confidence))
+        return _FEATURE_WEIGHT * torch.stack(misfits).mean()
 
     def _nearest_anchors(self, images: Tensor, students: Tensor, own: Tensor) -> Tensor:
         if (size := tuple(images.shape[2:])) not in self._nearest:
@@ -96,51 +106,6 @@ def _answer_loss(
     misfit = 1 - boxes.generalized_iou(corners, wanted_corners)
     total = (entropy * (scores - wanted) ** 2).sum() + _BOX_WEIGHT * (misfit * weights).sum()
     return total / weights.sum().clamp(min=1)
-
-
-def _of_equal_sizes(
-    own: Iterable[Tensor], others: Iterable[Tensor], widest: float
-) -> list[tuple[Tensor, Tensor]]:
-    """The deepest map of each size that both have, unless it is too wide or frozen."""
-    ours, theirs = ({x.shape[2:]: x for x in maps} for maps in (own, others))
-    return [
-        (x, theirs[size])
-        for size, x in ours.items()
-        if size in theirs and size[1] <= math.ceil(widest) and x.requires_grad
-    ]
-
-
-def _confidence_map(maps: HeadMaps, scores: Tensor) -> Tensor:
-    """The highest of the scores [N, A, C] at each place of the finest level, as [N, 1, H, W]."""
-    sizes = [x.shape[2:] for x in maps.maps]
-    counts = [size.numel() * n for size, n in zip(sizes, maps.anchors_per_cell, strict=True)]
-    levels = [
-        F.interpolate(own.unflatten(1, (1, *size, -1)).amax(dim=4), sizes[0])
-        for own, size in zip(scores.amax(dim=2).split(counts, dim=1), sizes, strict=True)
-    ]
-    return torch.stack(levels).amax(dim=0)
-
-
-def unexplained_variance(own: Tensor, wanted: Tensor, confidence: Tensor) -> Tensor:
-    """The share of the variance of maps [N, D, H, W] that no 1x1 convolution of `own` gives.
-
-    The best convolution is solved for in each step, so nothing is trained or stored for it. Half
-    of the weight goes to the cells by their `confidence`, or background would drown the objects.
-    """
-    weights = F.interpolate(confidence, own.shape[2:], mode="area").flatten() + 1e-6
-    weights = (weights / weights.sum() + 1 / len(weights)) / 2
-
-    def standardised(maps: Tensor) -> Tensor:
-        rows = maps.movedim(1, -1).flatten(0, 2).float()
-        rows = (rows - weights @ rows) * weights.sqrt()[:, None]
-        return rows * (rows.square().sum(dim=0) + 1e-5).rsqrt()
-
-    inputs, outputs = standardised(own), standardised(wanted)
-    with torch.no_grad():  # At the optimum, the loss has no gradient through it.
-        gram = inputs.T @ inputs + _RIDGE * torch.eye(inputs.shape[1], device=own.device)
-        best = torch.cholesky_solve(inputs.T @ outputs, torch.linalg.cholesky_ex(gram).L)
-    misfit = (inputs @ best - outputs).square().sum() + _RIDGE * best.square().sum()
-    return misfit / outputs.shape[1]
 
 
 def load_teacher(

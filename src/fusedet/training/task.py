@@ -196,6 +196,8 @@ class Task(lightning.LightningModule, ABC):
         if self.step is None or (self.step.update and not self._steps_alone()):
             self.step = self._make_step()
         self.losses.start_epoch()
+        if self.teacher is not None:
+            self.teacher.start_epoch()
         # So that dropout in someone's own part needs no saved generator either.
         place = np.random.SeedSequence([self.seed, self.current_epoch, self.global_rank])
         torch.manual_seed(int(place.generate_state(1)[0]))
