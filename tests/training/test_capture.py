@@ -8,6 +8,7 @@ from fusedet.config.schema import OptimConfig
 from fusedet.models import Classifier
 from fusedet.training import optim
 from fusedet.training.capture import CapturedStep, Recorder, step_graph
+from fusedet.training.distillation import Teacher
 from fusedet.training.task import TASKS
 from fusedet.training.update import WeightAverage, WeightUpdate, frozen_copy
 from tests.configs import compose, slow_unless_basic
@@ -104,6 +105,16 @@ def test_the_source_images_may_differ_in_number_and_size(device, recorder, path,
 def test_captured_steps_equal_eager_ones(entry, device, recorder, path):
     model = model_of(f"model={entry}", factor=8).double()
     torch.testing.assert_close(trained(model, recorder, device), trained(model, None, device))
+
+
+def test_a_taught_step_is_captured_and_equals_an_eager_one(device, recorder, monkeypatch):
+    teacher = Teacher(model_of("model=ssd_mobile", factor=8).double(), [0, 1, 2], share=0.5)
+    teacher.take_on(student := model_of("model=ssd_resnet_plus", factor=8), SIZE)
+    teacher.to(device)
+    monkeypatch.setattr(TASKS["detect"], "compute_losses", teacher.losses)
+    captured, eager = (trained_whole(student.double(), each, device) for each in (recorder, None))
+    assert "features" in eager[0][0]
+    torch.testing.assert_close(captured, eager)
 
 
 def test_each_size_is_recorded_once(fake_cuda):

@@ -33,9 +33,11 @@ def test_a_copy_of_the_teacher_has_nothing_to_learn():
     model, images = model_of("model=ssd_resnet_plus", factor=8), torch.randn(4, 3, *SIZE)
     for predictor in model.head.predictors:
         predictor.bias.data[4] = 3
-    losses = Teacher(model, [0, 1, 2]).losses(model, images, TARGETS)
+    teacher = Teacher(model, [0, 1, 2])
+    teacher.take_on(model, SIZE)
+    losses = teacher.losses(model, images, TARGETS)
     assert losses.pop("teacher") < 1e-4
-    assert "features" not in losses  # since the teacher has frozen them
+    assert losses.pop("features") < 0.1  # which is the ridge's doing
     torch.testing.assert_close(losses, model.losses(images, TARGETS))
 
 
@@ -61,8 +63,7 @@ def test_classes_go_by_name():
 
 
 def misfit_of(own, wanted, confidence):
-    fit = LinearFit(own.shape[1], wanted.shape[1], own.device)
-    return fit.unexplained_variance(own, wanted, confidence)
+    return LinearFit(own.shape[1], wanted.shape[1])(own, wanted, confidence)
 
 
 def test_features_are_matched_up_to_any_1x1_convolution():
@@ -86,8 +87,8 @@ def test_half_of_the_weight_lies_where_the_teacher_is_confident():
 
 def test_noise_with_more_channels_than_cells_explains_next_to_nothing():
     batches = torch.randn(40, 2, 2, 32, 4, 4, generator=torch.Generator().manual_seed(0))
-    fit, nowhere = LinearFit(32, 32, batches.device), torch.zeros(2, 1, 4, 4)
-    first, *_, last = (fit.unexplained_variance(*maps, nowhere) for maps in batches)
+    fit, nowhere = LinearFit(32, 32), torch.zeros(2, 1, 4, 4)
+    first, *_, last = (fit(*maps, nowhere) for maps in batches)
     assert first < 0.3 < 0.9 < last
 
 

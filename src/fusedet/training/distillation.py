@@ -20,7 +20,7 @@ from fusedet.detection.structures import Size
 from fusedet.errors import UserError
 from fusedet.models import Detector
 from fusedet.models.build import restore_model, takes_size
-from fusedet.training.feature_matching import LinearFit, confidence_map, paired_by_size
+from fusedet.training.feature_matching import FeatureMatching, confidence_map
 
 log = logging.getLogger(__name__)
 
@@ -44,16 +44,15 @@ class Teacher:
         self.labels = torch.tensor(labels)
         self.share = share
         self._nearest: dict[tuple[int, ...], Tensor] = {}
-        self._fits: dict[tuple[int, int, int], LinearFit] = {}
         self._fixed_weights = ops.FixedWeights()
 
     def to(self, device: torch.device) -> None:
         self.model, self.labels = self.model.to(device), self.labels.to(device)
 
-    def start_epoch(self) -> None:
-        """Forgets the earlier batches, which a resumed run would not have seen."""
-        for fit in self._fits.values():
-            fit.forget()
+    def take_on(self, student: Detector, size: Size) -> None:
+        """Has `losses` match the student's features too, on images of about this size."""
+        # On the student, its buffers change device with it, and a graph's trial steps are undone.
+        student.feature_matching = FeatureMatching(student, self.model, size)
 
     def losses(self, student: Detector, images: Tensor, targets: Targets) -> dict[str, Tensor]:
         """The student's own losses, and its distances from the teacher's answers and features."""
@@ -71,22 +70,10 @@ class Teacher:
             taught = {
                 "teacher": _answer_loss(student, answers, corners[:, nearest], scores[:, nearest])
             }
-            pairs = [
-                (own[:count], other)
-                for kinds in zip(features, wanted_features, strict=True)
-                for own, other in paired_by_size(*kinds, images.shape[3])
-            ]
-            if pairs:
-                taught["features"] = self._feature_loss(pairs, confidence_map(wanted, scores))
+            if (matching := getattr(student, "feature_matching", None)) and matching.places:
+                misfit = matching(features, wanted_features, confidence_map(wanted, scores))
+                taught["features"] = _FEATURE_WEIGHT * misfit
         return student.loss.of_maps(maps, targets) | taught
-
-    def _feature_loss(self, pairs: Sequence[tuple[Tensor, Tensor]], confidence: Tensor) -> Tensor:
-        misfits = []
-        for place, (own, wanted) in enumerate(pairs):
-            if (key := (place, own.shape[1], wanted.shape[1])) not in self._fits:
-                self._fits[key] = LinearFit(*key[1:], own.device)
-            misfits.append(self._fits[key].unexplained_variance(own, wanted, confidence))
-        return _FEATURE_WEIGHT * torch.stack(misfits).mean()
 
     def _nearest_anchors(self, images: Tensor, students: Tensor, own: Tensor) -> Tensor:
         if (size := tuple(images.shape[2:])) not in self._nearest:

@@ -84,6 +84,8 @@ class Task(lightning.LightningModule, ABC):
         self.cuda_graph = cuda_graph
         """Whether to capture the step, if it runs on a GPU."""
         self.teacher = teacher
+        if teacher is not None:
+            teacher.take_on(self.model, data_config.image_size)
         self.metrics: dict[str, Any] = {}
         """Of the latest validation."""
         self.estimates: Estimates = {}
@@ -196,8 +198,8 @@ class Task(lightning.LightningModule, ABC):
         if self.step is None or (self.step.update and not self._steps_alone()):
             self.step = self._make_step()
         self.losses.start_epoch()
-        if self.teacher is not None:
-            self.teacher.start_epoch()
+        if self.teacher is not None:  # A resumed run would not have seen the earlier batches.
+            self.model.feature_matching.forget()
         # So that dropout in someone's own part needs no saved generator either.
         place = np.random.SeedSequence([self.seed, self.current_epoch, self.global_rank])
         torch.manual_seed(int(place.generate_state(1)[0]))
