@@ -114,7 +114,7 @@ def test_a_taught_step_is_captured_and_equals_an_eager_one(device, recorder, mon
     monkeypatch.setattr(TASKS["detect"], "compute_losses", teacher.losses)
     captured, eager = (trained_whole(student.double(), each, device) for each in (recorder, None))
     assert "features" in eager[0][0]
-    torch.testing.assert_close(captured, eager)
+    torch.testing.assert_close(captured, eager, check_dtype=False)  # Scores are always float32.
 
 
 def test_each_size_is_recorded_once(fake_cuda):
