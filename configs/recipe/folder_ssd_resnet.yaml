@@ -11,7 +11,7 @@ data:
 
 model:
   anchors:
-    fit: ${auto:true} # unless a detector is fine-tuned
+    fit: ${auto:true} # A fine-tuned detector keeps its own.
 
 optim:
   backbone_lr_factor: 0.4 # timm's a1 weights are large.

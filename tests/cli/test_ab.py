@@ -139,6 +139,7 @@ def test_the_compiled_column(tmp_path, device):
     assert ("compile" in report["setup"]["captured"]) == (device.type == "cuda")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_scored_on_both_paths(trained, tmp_path):
     report = ab(tmp_path / "ab", f"ckpt={trained}", "data.batch_size=3", "trainer.accelerator=cpu")
     assert report["setup"]["batch_size"] == 3

@@ -108,6 +108,7 @@ def test_a_callback_still_sees_the_gradients(tmp_path, device):
 
 
 @pytest.mark.usefixtures("captures")
+@pytest.mark.slow
 def test_a_run_resumes_with_or_without_a_graph(tmp_path, device):
     exact = (f"trainer.accelerator={device.type}", "trainer.deterministic=true", "optim=sgd")
     for first in (True, False):

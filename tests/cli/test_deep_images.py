@@ -69,6 +69,7 @@ def test_an_opened_file_keeps_the_bits_that_pillow_would_drop(tmp_path):
 
 def test_an_image_outside_of_the_range_is_reported(tmp_path, caplog):
     detector = load(edited(tmp_path / "a.ckpt", source=CURRENT, pixel_range=[-7, 300]), "cpu")
+    caplog.clear()
     detector.predict(scene(0).astype(np.int16))
     assert not caplog.text
     detector.predict(thermal(scene(0)))

@@ -74,6 +74,7 @@ def with_one_loud_channel(path, block):
     return path
 
 
+@pytest.mark.slow
 def test_the_layers_that_cause_a_loss_stay_in_float(capsys):
     block, keys = "backbone.layer2.0", (f"+{k}={v}" for k, v in SHAPES.items())
     ckpt = with_one_loud_channel("a.ckpt", block)

@@ -29,7 +29,7 @@ def grids(tmp_path_factory):
 
 
 def test_a_run_on_tiles_is_validated_and_used_on_tiles(grids, capsys):
-    fusedet("check-data", f"data={grids}", "data.image_size=64", "run_dir=check")
+    fusedet("check-data", f"data={grids}", "data.image_size=64", "recipe=none", "run_dir=check")
     assert "Set data.tile=true" in capsys.readouterr().out
     metrics = train(Path("run"), f"data={grids}", "data.tile=true", "data.tile_size=128")
     assert "Training crops tiles of 128x128 px" in capsys.readouterr().out

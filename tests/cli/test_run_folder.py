@@ -88,9 +88,9 @@ def test_tensorboard_drops_the_steps_that_a_resumed_run_repeats(tmp_path):
 
 def test_another_files_failed_write_is_named(tmp_path, monkeypatch, capsys):
     def failing(*_):
-        raise OSError(errno.EROFS, os.strerror(errno.EROFS), "metrics.csv")
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), "report.html")
 
-    monkeypatch.setattr(lightning.pytorch.loggers.CSVLogger, "log_metrics", failing)
+    monkeypatch.setattr("fusedet.commands.train.write_report", failing)
     with pytest.raises(SystemExit, match="2"):
-        train(tmp_path / "run", "logger=csv")
-    assert "metrics.csv: Read-only file system. Check the disk" in capsys.readouterr().err
+        train(tmp_path / "run")
+    assert "report.html: Read-only file system. Check the disk" in capsys.readouterr().err

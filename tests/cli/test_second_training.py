@@ -193,6 +193,7 @@ def test_help_has_examples_and_only_real_keys(verb, capsys):
     assert {*COMMON_KEYS, "doctor"} == VERBS.keys()
 
 
+@pytest.mark.slow
 def test_help_survives_a_closed_pipe():
     reader, writer = os.pipe()
     os.close(reader)

@@ -35,6 +35,7 @@ def hyperparameters_in(run_dir):
     return HParamsPluginData.FromString(content).session_start_info.hparams
 
 
+@pytest.mark.slow
 def test_trials_are_ranked(tmp_path, capsys):
     write(tmp_path / "mine.yaml", "defaults: [ssd_resnet_spp, _self_]")
     swept = ("model=ssd_resnet,mine.yaml", "ops=fused,reference")

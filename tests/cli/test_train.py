@@ -67,6 +67,7 @@ def test_tensorboard_has_everything_and_the_last_epoch_validates(trained):
     assert [event.step for event in events.Scalars("val/map50")] == [120, 240, 300]
 
 
+@pytest.mark.slow
 def test_the_script_prints_a_summary_and_no_warnings(tmp_path):
     result = run(
         sys.executable,
@@ -103,7 +104,7 @@ def test_a_run_ends_with_scored_checkpoints(tmp_path, overrides):
 
 @pytest.mark.parametrize("name", ["bccd", "aquarium", "chess_sample", "cards_sample"])
 def test_public_data_trains_as_it_lies(tmp_path, shared_data, name):
-    limits = ("trainer.limit_train_batches=2", "trainer.limit_val_batches=2")
+    limits = ("recipe=none", "trainer.limit_train_batches=2", "trainer.limit_val_batches=2")
     metrics = train(tmp_path / "run", "data=folder", f"data.root={shared_data / name}", *limits)
     assert sum(row["objects"] for row in metrics["per_class"].values()) > 0
 

@@ -139,6 +139,7 @@ def test_a_comparison_leaves_out_what_only_one_model_has_seen(tmp_path, refused)
     refused("two to compare", "eval", "ckpt=[a,b,a]")
 
 
+@pytest.mark.slow
 def test_a_sweep_marks_the_trials_that_cannot_be_told_from_the_best(trained, shapes, tmp_path):
     start = (f"model.pretrained={trained}", f"data={shapes}", *TINY[-5:])
     fusedet("train", "-m", *start, "optim.lr=1e-9,1e-8,0.3", "run_dir=sweep")
@@ -147,6 +148,7 @@ def test_a_sweep_marks_the_trials_that_cannot_be_told_from_the_best(trained, sha
     assert ties == {"0": "True", "1": "True", "2": "False"}
 
 
+@pytest.mark.slow
 def test_folds_are_resumed_and_audited(trained, shapes, monkeypatch, capsys):
     started, start = [], ResultsTable.on_train_epoch_start
 
@@ -212,6 +214,7 @@ def test_a_teacher_that_joins_a_resumed_run_has_not_seen_its_validation(trained,
     assert not seen_in_validation("teacher", "run")
 
 
+@pytest.mark.slow
 def test_the_record_outlasts_a_run_on_generated_data(trained, shapes):
     data = f"data={shapes / 'val'}"
     tuned(trained, "a", data, "data.val_fraction=0.2")
@@ -220,6 +223,7 @@ def test_the_record_outlasts_a_run_on_generated_data(trained, shapes):
     assert not seen_in_validation("a", "c")
 
 
+@pytest.mark.slow
 def test_an_exported_file_has_the_threshold_but_none_of_the_thumbnails(trained, shapes):
     chosen = tuned(trained, "run", f"data={shapes}")["best_f1"]["score_threshold"]
     assert torch.is_tensor(

@@ -113,6 +113,7 @@ def test_a_fault_of_the_gpu_is_not_taken_for_the_decoders(records, decoder):
 
 
 @pytest.mark.usefixtures("records")
+@pytest.mark.slow
 def test_auto_leaves_it_to_pillow_and_fused_stops(tmp_path, decoder, capsys):
     data, runs = ("data=folder", f"data.root={tmp_path}"), tmp_path / ".runs"
     assert train(runs / "right", *data, "data.decode=device")["decode"] == "device"

@@ -175,6 +175,7 @@ def test_a_combination_that_cannot_work_is_refused(overrides, message):
 @pytest.mark.parametrize(
     "entry", ["ssd_resnet_spp", pytest.param("ssd_resnet_plus", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_compiled_step_has_the_eager_gradients(entry, winograd_at_any_size):
     model, images = model_of(f"model={entry}", factor=4), torch.randn(4, 3, *SIZE)
     eager = torch.autograd.grad(loss_of(model, images), list(model.parameters()))

@@ -15,7 +15,8 @@ from tests.configs import compose
 
 
 def optimizer_of(model, *overrides):
-    settings = OptimConfig(**compose("data=folder", "optim.muon=true", *overrides)["optim"])
+    settings = compose("data=folder", "recipe=none", "optim.muon=true", *overrides)["optim"]
+    settings = OptimConfig(**settings)
     with mock.patch.object(optim, "started_at_random", lambda _, key: "backbone" not in key):
         return optim.make_optimizer(model, settings, fused=True)
 

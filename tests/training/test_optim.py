@@ -8,7 +8,7 @@ from tests.configs import TINY, compose
 
 
 def config(*overrides):
-    return OptimConfig(**compose("data=folder", *overrides)["optim"])
+    return OptimConfig(**compose("data=folder", "recipe=none", *overrides)["optim"])
 
 
 def test_the_rate_follows_the_batch_size():

@@ -114,7 +114,7 @@ def inherited_settings(job: Job, run: Checkpoint) -> dict[str, Any]:
     if tiled and ("tile" in names or own.get("tile")) and tile_size != run.image_size:
         names += ["tile_size"] * is_open("tile_size")
     # The run's offsets mean something only beside the anchors that it had.
-    anchors = {_FIT: False} if _FIT in job.auto else {}
+    anchors = {_FIT: bool(value_at(run.config, _FIT))} if _FIT in job.auto else {}
     return {f"data.{name}": stored.get(name) for name in names} | anchors
 
 
