@@ -112,7 +112,7 @@ def test_outputs_in_float32_on_every_build_of_the_kernels(target, entry):
 
 
 @pytest.mark.parametrize("factor", [4, pytest.param(1, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("entry", slow_if_coco(ENTRIES))
+@pytest.mark.parametrize("entry", slow_unless_basic(ENTRIES))
 def test_every_entry_overfits_a_tiny_batch(entry, factor):
     model, images = model_of(f"model={entry}", factor=factor), torch.randn(4, 3, *SIZE)
     overfit(model, images, rate=2e-3, steps=70)
@@ -172,9 +172,7 @@ def test_a_combination_that_cannot_work_is_refused(overrides, message):
         model_of(*overrides)
 
 
-@pytest.mark.parametrize(
-    "entry", ["ssd_resnet_spp", pytest.param("ssd_resnet_plus", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("entry", ["ssd_resnet_spp", "ssd_resnet_plus"])
 @pytest.mark.slow
 def test_a_compiled_step_has_the_eager_gradients(entry, winograd_at_any_size):
     model, images = model_of(f"model={entry}", factor=4), torch.randn(4, 3, *SIZE)
