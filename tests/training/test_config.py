@@ -20,10 +20,8 @@ def test_every_config_composes_and_checks(choice):
     values["data"]["root"] = None if generated else "somewhere"
     config = checked(RunConfig, values)
     assert config.model["pretrained"] != generated
-    assert (
-        config.data.image_size
-        == (128 if generated else 448 if choice == "data=folder" else 300,) * 2
-    )
+    side = 128 if generated else 448 if choice == "data=folder" else 300
+    assert config.data.image_size == (side, side)
 
 
 def test_the_tuned_recipe_serves_a_folder_unless_it_is_turned_off():

@@ -160,8 +160,9 @@ def compose_job(verb: str, settings: Mapping[str, Any], config_dir: Path | None 
 def teacher_entry(job: Job) -> str | None:
     """The zoo entry that `teacher` names, unless it names a path."""
     name = job.values.get("teacher")
-    is_entry = isinstance(name, str) and name.isidentifier() and has_config(f"model/{name}")
-    return name if is_entry and not Path(name).exists() else None
+    if not (isinstance(name, str) and name.isidentifier()):
+        return None
+    return name if has_config(f"model/{name}") and not Path(name).exists() else None
 
 
 def teacher_job(entry: str, student: Mapping[str, Any]) -> Job:
