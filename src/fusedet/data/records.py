@@ -85,6 +85,11 @@ class DetectionData:
     record: "SplitRecord | None" = None
 
     @property
+    def labelled_records(self) -> list[Record]:
+        """Those of every split, and of the gap between them."""
+        return [record for split in (*self.splits.values(), self.gap) for record in split]
+
+    @property
     def truths(self) -> list[GroundTruth]:
         return [record.truth for split in self.splits.values() for record in split]
 
@@ -100,9 +105,7 @@ class DetectionData:
 
     def digest(self, length: int = DIGEST_LENGTH) -> str:
         """Hash the images' file names, to identify the data set in any folder or split."""
-        names = sorted(
-            record.path.name for split in (*self.splits.values(), self.gap) for record in split
-        )
+        names = sorted(record.path.name for record in self.labelled_records)
         return hashlib.sha256(repr(names).encode(errors="replace")).hexdigest()[:length]
 
 

@@ -34,8 +34,7 @@ def add_unlabelled(data: DetectionData, folder: Path) -> None:
         raise UserError(f"data.unlabelled: {folder} is not a folder. Check the path.")
     if not (paths := FileIndex(folder).images):
         raise UserError(f"data.unlabelled: {folder} holds no images. Name a folder that does.")
-    labelled = [record for records in (*data.splits.values(), data.gap) for record in records]
-    known = {record.digest for record in labelled}
+    known = {record.digest for record in data.labelled_records}
     new = {r.digest: r for r in unlabelled_records(paths) if r.digest not in known}.values()
     # The test for leaks, turned round: what is scored stands in for what is trained on.
     scored = [r for split in ("val", "test") for r in data.splits.get(split, [])]

@@ -34,7 +34,7 @@ class Teacher:
     """A frozen detector. It is no module, so that it stays out of checkpoints and of DDP.
 
     Args:
-        model: The detector.
+        model: Any detector. A student's anchor learns from the one that overlaps it most.
         labels: Its label for each of the student's classes.
         share: Of each batch's images, how many it looks at.
     """

@@ -129,7 +129,7 @@ def read_folder(
 
 
 def _with_boxes(data: DetectionData, place: str) -> DetectionData:
-    if not any(len(record.truth.labels) for split in data.splits.values() for record in split):
+    if not any(len(truth.labels) for truth in data.truths):
         cause = " ".join([f"The {data.format} labels in {place} hold no boxes.", *data.notes])
         raise UserError(f"{cause} Check the labels, or export them again.")
     return data
