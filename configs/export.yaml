@@ -6,9 +6,10 @@ defaults:
 
 ckpt: null
 format: onnx # onnx or pt2
-precision: float32 # int8 calibrates an ONNX file on the training images, and scores it on val
+precision: float32 # or float16; int8 calibrates an ONNX file on the training images, and scores it
 calibration_images: 100 # for int8
 nms: true # false gives every anchor's box and scores
+any_size: true # false leaves resizing and tiles out, for a runtime that wants one input size
 split: null # val, test or train: check on its first images; null generates some
 run_dir: null # a new or empty folder; null makes export/ in the model's run, or one under runs/
 

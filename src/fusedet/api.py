@@ -111,7 +111,7 @@ def export(
     format: Literal["onnx", "pt2"] = "onnx",
     run_dir: StrPath | None = None,
     *,
-    precision: Literal["float32", "int8"] = "float32",
+    precision: Literal["float32", "float16", "int8"] = "float32",
     overrides: Mapping[str, Any] | None = None,
     verbose: bool = True,
 ) -> Path:

@@ -13,6 +13,9 @@ _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|bad_alloc|ALLO
 _LOST_WORKER = re.compile(r"DataLoader worker .*(killed|exited)|shared memory")
 _GPU_FAULT = re.compile(r"CUDA error|CUDNN_STATUS_EXECUTION_FAILED|CUBLAS_STATUS_EXECUTION_FAILED")
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|remote process exited")
+# A password may hold spaces, and a path has lost one of the two slashes.
+_ADDRESS = re.compile(r"\b(?:https?|rt[sm]ps?|rtp|srt|tcp|udp):/+(?:[^\s/:]*:[^@\n/]*@)?\S*", re.I)
+_SECRET_VALUE = re.compile(r"((?:pass\w*|pwd|pas|token|key|secret|auth\w*|sig\w*)=)[^&\s]*", re.I)
 _FILE_FAULTS = (errno.EACCES, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE)
 
 
@@ -22,6 +25,9 @@ class UserError(Exception):
     The command line prints it without a traceback.
     """
 
+    def __init__(self, message: object = "") -> None:
+        super().__init__(without_secrets(str(message)))
+
 
 class SettingError(ValueError):
     """A value that a part has checked and refuses. `config_section` adds the key to its message."""
@@ -30,6 +36,15 @@ class SettingError(ValueError):
 def printable(text: str) -> str:
     """Escapes control characters, since a file's name can hold a terminal's commands."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: ascii(m[0])[1:-1], text)
+
+
+def without_secrets(text: str) -> str:
+    """Hides the user and the password in each address, and any key or token that it carries."""
+
+    def hidden(address: re.Match[str]) -> str:
+        return _SECRET_VALUE.sub(r"\1***", re.sub(r"(:/+).*@", r"\1***@", address[0], count=1))
+
+    return _ADDRESS.sub(hidden, text)
 
 
 def first_line(error: BaseException) -> str:

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedet import ops
+from fusedet.cuda_graphs import Recorder
 from fusedet.detection import (
     ClassAgnosticNMS,
     DistanceBoxCoder,
@@ -14,7 +15,6 @@ from fusedet.detection import (
 )
 from fusedet.models import Detector
 from fusedet.selftest.parity import on_both_backends
-from fusedet.training.capture.recorder import Recorder
 from tests.ops import support
 from tests.ops.support import kernels_called, randn
 from tests.targets import NEEDS_GPU

@@ -21,7 +21,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 from fusedet import ops
-from fusedet.training.capture.recorder import Recorder
+from fusedet.cuda_graphs import Recorder
 
 Step = Callable[[], object]
 

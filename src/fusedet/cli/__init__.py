@@ -15,7 +15,7 @@ from fusedet.errors import UserError, printable
 VERBS = {
     "train": "train a model, or continue a run",
     "eval": "score a checkpoint, an exported model or a file of detections",
-    "predict": "run a trained model on images or videos, and draw or label what it finds",
+    "predict": "run a trained model on images, videos or cameras, and draw, track or label it",
     "export": "write a checkpoint as an ONNX or torch.export file",
     "audit": "find missing boxes, wrong classes and misplaced boxes in the labels",
     "ab": "compare the fused backend with plain PyTorch: speed, memory and accuracy",

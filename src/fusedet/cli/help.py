@@ -61,7 +61,10 @@ _EXAMPLES = {
         "ckpt=model.onnx data=other_photos",
         "'ckpt=[runs/first,runs/second]'",
     ],
-    "predict": ["ckpt=runs/first source=new_photos score_threshold=0.4"],
+    "predict": [
+        "ckpt=runs/first source=new_photos score_threshold=0.4",
+        "ckpt=runs/first source=0 track=true",
+    ],
     "export": [
         "ckpt=runs/first",
         "ckpt=runs/first precision=int8",

@@ -20,7 +20,7 @@ from fusedet.checkpoints.locating import TRIAL_FILE, UNFINISHED, is_sweep, ranke
 from fusedet.cli.terminal import print_table, quiet_libraries, set_up_console
 from fusedet.config.command_line import after_first_override, run_jobs
 from fusedet.config.job import Job
-from fusedet.errors import UserError, faults_explained
+from fusedet.errors import UserError, faults_explained, without_secrets
 from fusedet.reports.console import TITLES, say
 from fusedet.runs.run_folder import (
     cannot_write,
@@ -45,6 +45,8 @@ def run_command(verb: str, arguments: Sequence[str], command: Callable[[Job], fl
         with chdir(stopped.directory):
             _run_sweep(verb, stopped.arguments, command, stopped.folder)
     elif set(FLAGS) & set(arguments):
+        if verb == "predict" and any(without_secrets(word) != word for word in arguments):
+            raise UserError("A sweep would store the password in source's address. Remove -m.")
         asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]
         _run_sweep(verb, arguments, command, choose_run_dir(asked[-1] if asked else None))
     else:

@@ -102,8 +102,11 @@ def predict(job: Job) -> float:
 
     run = command.predict(*job.for_checkpoint())
     if run.counts:
-        rows = ([name, f"{count:,}"] for name, count in run.counts.most_common())
-        print_table(["Class", "Found in all frames" if run.videos else "Found"], rows)
+        columns = {"Found in all frames" if run.videos else "Found": run.counts}
+        columns |= {} if run.objects is None else {"Distinct objects": run.objects}
+        names = [name for name, _ in run.counts.most_common()]
+        rows = ([name, *(f"{counts[name]:,}" for counts in columns.values())] for name in names)
+        print_table(["Class", *columns], rows)
     else:
         say(f"\nNothing scored above score_threshold={run.score_threshold}.", "yellow")
     if least_sure := run.review[:_LEAST_SURE_SHOWN]:

@@ -170,7 +170,8 @@ def _compare(config: EvalConfig, models: Sequence[LoadedModel]) -> Scoring:
     if left_out := len(data.splits[config.split]) - len(records):
         log.warning("%d images are left out, since only one of the models has seen them.", left_out)
     data = replace(data, splits=data.splits | {config.split: records})
-    raise_caps(second.predictor.model, [record.truth for record in records], second.fixed_keys)
+    truths = [record.truth for record in records]
+    raise_caps(second.predictor.model, truths, second.predictor.fixed_caps)
     batches = {"batch_size": first.data_config.batch_size}  # which a limit on them counts in
     models = [first, second._replace(data_config=second.data_config.replaced(batches))]
     runs = [_run(config, model, data, None) for model in models]

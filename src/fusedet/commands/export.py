@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
+from fusedet import ops
 from fusedet.checkpoints.migrations import FORMAT_VERSION
 from fusedet.commands.opening import LoadedModel, open_checkpoint
 from fusedet.commands.quantising import to_int8
@@ -16,6 +17,7 @@ from fusedet.deploy import export
 from fusedet.deploy.export.self_check import BATCH_SIZES, Agreement
 from fusedet.deploy.exported_model import format_of, root_digest
 from fusedet.errors import UserError
+from fusedet.models.weights import is_hub_name
 from fusedet.runs.run_folder import beside_model, new_run, replaced_atomically, write_json
 from fusedet.settings import Settings, checked
 
@@ -30,7 +32,8 @@ class ExportConfig(Settings):
     nms: bool
     split: Literal["val", "test", "train"] | None
     run_dir: str | None
-    precision: Literal["float32", "int8"] = "float32"
+    precision: Literal["float32", "float16", "int8"] = "float32"
+    any_size: bool = True
     calibration_images: PositiveInt = 100
 
 
@@ -48,7 +51,10 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
     export.format_module(config.format)
     if format_of(Path(config.ckpt or "")):
         raise UserError(f"ckpt: {config.ckpt} is exported already. Give its checkpoint.")
-    with new_run(config.run_dir, beside_model(config.ckpt, "export")) as make_folder:
+    with (
+        new_run(config.run_dir, beside_model(config.ckpt, "export")) as make_folder,
+        ops.backend("reference"),  # A file holds no kernel of ours, so none has to be built.
+    ):
         trained = open_checkpoint(config.ckpt, overrides, "cpu")
         data = _read_data(trained, config)
         records = data.splits[config.split] if data and config.split else []
@@ -61,15 +67,19 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
         more["category_ids"] = stored.category_ids
         more["val_fraction"] = stored.config["data"]["val_fraction"]
         more["data_root_digest"] = root_digest(stored.config["data"]["root"])
-        weights = stored.config["model"].get("weights", {})
-        more["weights"] = {key: weights.get(key) for key in ("source", "licence")}
-        exported = export.export(trained.predictor, config.format, config.nms, images, more)
+        more["weights"] = _origin(stored.config["model"].get("weights", {}))
+        half = config.precision == "float16"
+        exported = export.export(trained.predictor, config.format, config.nms, images, more, half)
         log.info("%s", _describe(exported.agreement))
         content, metadata, report = exported.content, exported.metadata, None
         if quantised and data:
             content, report = to_int8(content, trained.predictor, data, config.calibration_images)
             if report["layers"]["int8"]:
                 metadata = metadata | {"precision": "int8"}
+        if config.any_size:
+            content, metadata = export.for_any_size(
+                trained.predictor, config.format, content, metadata
+            )
         run_dir = make_folder()
     path = run_dir / f"model.{config.format}"
     with replaced_atomically(path) as file:
@@ -78,6 +88,13 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
     if report:
         write_json(run_dir / INT8_FILE, report)
     return path
+
+
+def _origin(weights: Mapping[str, Any]) -> dict[str, Any]:
+    """The first weights' source and licence. A file that is shipped names no local folder."""
+    source = weights.get("source")
+    is_local = source and not is_hub_name(source)
+    return {"source": Path(source).name if is_local else source, "licence": weights.get("licence")}
 
 
 def _read_data(trained: LoadedModel, config: ExportConfig) -> DetectionData | None:

@@ -1,7 +1,7 @@
 """Opening the trained model that `ckpt` names, for `eval`, `predict` and `export`."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from fusedet.data.config import DataConfig
 from fusedet.data.dataset import load_data
 from fusedet.data.scaling import range_text
 from fusedet.deploy import Predictor
-from fusedet.deploy.exported_model import format_of, root_digest
+from fusedet.deploy.exported_model import root_digest
 from fusedet.deploy.predictor import read_model
+from fusedet.deploy.runtime import Precision
 from fusedet.detection import Postprocess
 from fusedet.errors import UserError
 from fusedet.metrics.caps import CAP_KEYS, raise_caps
@@ -33,8 +34,6 @@ class LoadedModel(NamedTuple):
     stored: Checkpoint
     data_config: DataConfig
     predictor: Predictor
-    fixed_keys: Collection[str] = ()
-    """The dotted keys that may not follow the data."""
 
     def read_split(self, split: str) -> DetectionData:
         """Reads the data, and raises the model's caps on detections if that split needs more."""
@@ -48,8 +47,8 @@ class LoadedModel(NamedTuple):
         data = load_data(self.data_config, splits or [], model.task, scored=self.stored)
         truths = [record.truth for split in splits or data.splits for record in data.splits[split]]
         # A fixed cap holds for each tile, so an image's objects say nothing against it.
-        if not (self.data_config.tile and set(CAP_KEYS) & set(self.fixed_keys)):
-            raise_caps(model, truths, self.fixed_keys)
+        if not (self.data_config.tile and self.predictor.fixed_caps):
+            raise_caps(model, truths, self.predictor.fixed_caps)
         return data
 
     def check_classes(self, classes: Sequence[str], consequence: str = "they score 0") -> None:
@@ -78,6 +77,7 @@ def open_checkpoint(
     overrides: Mapping[str, Any],
     device: torch.device | str,
     tile: bool | None = None,
+    precision: Precision = "float32",
 ) -> LoadedModel:
     """Loads a checkpoint, a COCO entry or an exported file, with `overrides` by dotted keys.
 
@@ -115,9 +115,9 @@ def open_checkpoint(
     side_limits = None if is_framed else stored.config.get("side_limits")
     if side_limits:
         log.info("  Unless it is exported, images keep their shape within %dx%d px.", *side_limits)
-    predictor = Predictor(
-        model, stored.classes, data_config.framing, device, stored.score_threshold, side_limits
-    )
+    settings = (data_config.framing, device, stored.score_threshold, side_limits)
+    fixed = overrides.keys() & CAP_KEYS
+    predictor = Predictor(model, stored.classes, *settings, precision=precision, fixed_caps=fixed)
     if isinstance(data_config.pixel_range, tuple):
         log.info("Deep images: data.pixel_range=%s.", range_text(data_config.pixel_range))
     if data_config.tile:
@@ -126,5 +126,4 @@ def open_checkpoint(
             log.info("  The model does not record its training images' size. Set data.tile_size.")
     elif overrides.get("data.tile_size") is not None:
         log.warning("Warning: data.tile_size has no effect without tiles. Add tile=true.")
-    nms_is_inside = format_of(stored.path) and model.metadata.get("nms")
-    return LoadedModel(stored, data_config, predictor, CAP_KEYS if nms_is_inside else [*overrides])
+    return LoadedModel(stored, data_config, predictor)

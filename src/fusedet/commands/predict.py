@@ -1,16 +1,16 @@
-"""`predict`: running a trained model on images and videos."""
+"""`predict`: running a trained model on images, videos, cameras and streams."""
 
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from PIL import Image
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from rich.progress import Progress
 
 from fusedet import ops
@@ -24,9 +24,14 @@ from fusedet.data.reading.file_index import DRAWN_FOLDER
 from fusedet.deploy import Classification, Predictor
 from fusedet.deploy.drawing import with_result
 from fusedet.deploy.exported_model import format_of
+from fusedet.deploy.overlap import batched, read_ahead, write_behind
+from fusedet.deploy.predictor import RECONNECT_SECONDS
+from fusedet.deploy.runtime import Precision, above
 from fusedet.deploy.sources import (
     Source,
     find_sources,
+    is_address,
+    is_camera,
     is_video,
     picture_names,
     split_sources,
@@ -51,7 +56,7 @@ _MIN_SIDE, _MAX_SIDE = 640, 1600
 
 class PredictConfig(Settings):
     ckpt: str | None
-    source: str | None
+    source: str | NonNegativeInt | None
     split: Literal["val", "test", "train"]
     score_threshold: Fraction | None
     draw: bool
@@ -63,6 +68,14 @@ class PredictConfig(Settings):
     nms_iou: Fraction | None = None
     every: PositiveInt = 1
     labels: LabelFormat | None = None
+    precision: Precision = "float32"
+    track: bool = False
+    reconnect_seconds: NonNegativeFloat = RECONNECT_SECONDS
+
+    @property
+    def remote(self) -> str | None:
+        """The source, if it is a camera or an address."""
+        return str(self.source) if is_camera(self.source) or is_address(self.source) else None
 
 
 @dataclass
@@ -76,14 +89,13 @@ class PredictionRun:
     """videos.json. The frames' results are only in frames.jsonl, since they may be millions."""
     counts: Counter[str] = field(default_factory=Counter)
     """How often each class was found, in images and frames."""
+    objects: Counter[str] | None = None
+    """With `track`: how many distinct objects each class has."""
     score_threshold: float = SCORE_THRESHOLD
     review: list[LabelledImage] = field(default_factory=list)
     """With `labels`: the images, the least sure first."""
 
 
-Outcome = tuple[Any, float]
-"""An image's `Detections` or `Classification`, and its uncertainty if labels are written."""
-Infer = Callable[[Sequence[DecodedImage]], list[Outcome]]
 Photo = tuple[DecodedImage, Image.Image | None]
 """An image for the model, and the picture to draw on if one is written."""
 
@@ -103,37 +115,31 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
         GrowingResults(make_folder) as files,
         ops.backend(config.ops),
     ):
-        trained = open_checkpoint(config.ckpt, overrides, config.device, config.tile)
+        trained = open_checkpoint(
+            config.ckpt, overrides, config.device, config.tile, config.precision
+        )
         sources, categories = _sources(config, trained)
         photos = [source for source in sources if not is_video(source.path)]
         videos = [source for source in sources if is_video(source.path)]
         _check_keys(config, trained, photos, videos)
         predictor = trained.predictor.selecting(config.classes, config.nms_iou)
-        if videos:  # Without PyAV, this raises a UserError.
-            from fusedet.commands.predict_video import VideoJob
         backend = format_of(trained.stored.path) or ops.resolve_backend(predictor.device)
         log.info("Operators: %s, on %s.", backend, predictor.device.type)
         run = PredictionRun(Path(), score_threshold=_threshold(config, trained))
-        classes, batch_size = predictor.classes, trained.data_config.batch_size
         labels = config.labels and prelabel.LabelWriter(
-            config.labels, files, classes, categories, sources
+            config.labels, files, predictor.classes, categories, photos
         )
-        infer = _inference(predictor, run.score_threshold, labelling=labels is not None)
-        framing = predictor.framing
-        with (
-            progress_bar(show=True) as bar,
-            ops.FixedWeights(),
-            labels or nullcontext(),
-        ):
-            outcomes = _outcomes(photos, infer, framing, batch_size, config.draw)
+        batch_size = trained.data_config.batch_size
+        with progress_bar(show=True) as bar, labels or nullcontext():
+            if videos or config.remote:
+                run_videos = _video_runner(config, run, predictor, batch_size, files, labels)
             if photos:
-                _record(run, photos, outcomes, classes, categories, files, labels, bar)
-            if videos:
-                reading = framing.decoded_for, framing.scaling, batch_size, config.every
-                job = VideoJob(infer, classes, *reading, config.draw, files, labels, run.counts)
-                for source, name in zip(videos, picture_names(videos, ".mp4"), strict=True):
-                    run.videos.append(entry := job.run(source, name, bar))
-                    if "error" in entry and len(sources) == 1:
+                writer = _PhotoWriter(run, photos, predictor.classes, categories, files, labels)
+                _predict_photos(predictor, photos, batch_size, config.draw, writer, bar)
+            if videos or config.remote:
+                for entry in run_videos(videos, bar):
+                    run.videos.append(entry)
+                    if "error" in entry and len(sources) <= 1:
                         raise UserError(f"source: {entry['error']}")
                     if "error" in entry:
                         log.warning("Skipped: %s", entry["error"])
@@ -142,9 +148,8 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
             raise UserError(
                 f"source: no {kind} could be read from {config.source}. Check the files."
             )
-        if videos:
+        if run.videos:
             files.add("videos.json", run.videos)
-        _warn_if_capped(trained.predictor.model, run.results)
         run.run_dir, run.review = files.folder, labels.images if labels else []
     return run
 
@@ -152,8 +157,11 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
 def _check_keys(
     config: PredictConfig, trained: LoadedModel, photos: Sequence[Source], videos: Sequence[Source]
 ) -> None:
-    if config.every > 1 and not videos:
-        raise UserError(f"every={config.every} is for videos, but source has none. Remove it.")
+    if not (videos or config.remote):
+        if config.every > 1:
+            raise UserError(f"every={config.every} is for videos, but source has none. Remove it.")
+        if config.track:
+            raise UserError("track is for videos, but source has none. Remove it.")
     if config.labels is None:
         return
     if trained.predictor.model.task != "detect":
@@ -184,73 +192,120 @@ def _threshold(config: PredictConfig, trained: LoadedModel) -> float:
     return threshold
 
 
-def _inference(predictor: Predictor, threshold: float, labelling: bool) -> Infer:
-    def infer(images: Sequence[DecodedImage]) -> list[Outcome]:
-        if not labelling:
-            return [(found, 0.0) for found in predictor.infer(images, threshold)]
-        model: Any = predictor.model  # An exported one has nothing below its own threshold.
-        lowest = max(prelabel.NEAR_MISS * threshold, model.postprocess.score_threshold)
-        return [
-            (
-                Detections(*(column[found.scores > threshold] for column in found)),
-                prelabel.uncertainty(found.scores, threshold),
-            )
-            for found in predictor.infer(images, min(lowest, threshold))
-        ]
-
-    return infer
-
-
-def _record(
+def _video_runner(
+    config: PredictConfig,
     run: PredictionRun,
-    sources: Sequence[Source],
-    outcomes: Iterator[tuple[Source, UserError | tuple[Photo, Outcome]]],
-    classes: Sequence[str],
-    categories: Mapping[str, int],
+    predictor: Predictor,
+    batch_size: int,
     files: GrowingResults,
     labels: prelabel.LabelWriter | None,
+) -> Callable[[Sequence[Source], Progress], Iterator[dict[str, Any]]]:
+    """A function that yields each video's entry. A missing extra is named now."""
+    from fusedet.commands.predict_video import VideoJob
+    from fusedet.deploy import live, streaming
+
+    if config.track:
+        streaming.check_tracking(predictor)
+        run.objects = Counter()
+    reading = (config.track, config.every, batch_size, config.reconnect_seconds)
+    job = VideoJob(
+        lambda source: streaming.FrameStream(predictor, source, run.score_threshold, *reading),
+        *(predictor.classes, run.score_threshold, config.draw, files),
+        labels=labels,
+        counts=run.counts,
+        objects=run.objects,
+    )
+
+    def entries(videos: Sequence[Source], bar: Progress) -> Iterator[dict[str, Any]]:
+        if remote := config.remote:
+            yield job.run(remote, live.name_of(remote), f"{live.stem_of(remote)}.mp4", bar)
+        for source, name in zip(videos, picture_names(videos, ".mp4"), strict=True):
+            yield job.run(source.path, source.file_name, name, bar)
+
+    return entries
+
+
+class _PhotoWriter:
+    """Adds each image's result to a run and to its files."""
+
+    def __init__(
+        self,
+        run: PredictionRun,
+        sources: Sequence[Source],
+        classes: Sequence[str],
+        categories: Mapping[str, int],
+        files: GrowingResults,
+        labels: prelabel.LabelWriter | None,
+    ) -> None:
+        self.run, self.labels = run, labels
+        self._classes, self._categories, self._files = classes, categories, files
+        self._names = dict(zip(sources, picture_names(sources), strict=True))
+        self._written = 0
+
+    def add(self, outcomes: Sequence[tuple[Source, Any]]) -> None:
+        """Each image has a `UserError`, or its size, its picture and what was found."""
+        for source, outcome in outcomes:
+            self.run.images.append(entry := {"id": source.image_id, "file_name": source.file_name})
+            entry |= {"page": source.page} if source.page else {}
+            if isinstance(outcome, UserError):
+                log.warning("Skipped: %s", outcome)
+                entry["error"] = str(outcome)
+                if not self._written:  # If no file can be read, no folder is made.
+                    continue
+            else:
+                entry |= self._add_found(source, *outcome)
+            self._files.add("images.json", self.run.images[self._written :])
+            self._written = len(self.run.images)
+
+    def _add_found(
+        self, source: Source, size: Size, picture: Image.Image | None, found: Any
+    ) -> dict[str, Any]:
+        if self.labels:
+            doubt = prelabel.uncertainty(found.scores, self.run.score_threshold)
+            found = above(found, self.run.score_threshold)
+        page: dict[str, Any] = {"page": source.page} if source.page else {}
+        own = [result | page for result in _results(source, found, self._classes, self._categories)]
+        self.run.results += own
+        self.run.counts.update(result["category_name"] for result in own)
+        self._files.add("predictions.json", own)
+        entry: dict[str, Any] = {"height": size[0], "width": size[1]}
+        if self.labels:
+            self.labels.add_photo(source, size, found, doubt)
+        if picture:
+            entry["picture"] = name = f"{DRAWN_FOLDER}/{self._names[source]}"
+            _draw(picture, size, found, self._classes, self._files.folder / name)
+        return entry
+
+
+def _predict_photos(
+    predictor: Predictor,
+    sources: Sequence[Source],
+    batch_size: int,
+    draw: bool,
+    writer: _PhotoWriter,
     bar: Progress,
 ) -> None:
-    """Adds each image's outcome to `run` and to the files."""
-    names, written = dict(zip(sources, picture_names(sources), strict=True)), 0
+    """Runs each batch while the next is decoded, and the one before is drawn and written."""
+    threshold = writer.run.score_threshold
+    threshold = predictor.near_miss_threshold(threshold) if writer.labels else threshold
     task = bar.add_task("Predicting", total=len(sources), note="")
-    for source, outcome in outcomes:
-        bar.advance(task)
-        run.images.append(entry := {"id": source.image_id, "file_name": source.file_name})
-        page: dict[str, Any] = {"page": source.page} if source.page else {}
-        entry |= page
-        if isinstance(outcome, UserError):
-            log.warning("Skipped: %s", outcome)
-            entry["error"] = str(outcome)
-            if not written:  # If no file can be read, no folder is made.
-                continue
-        else:
-            ((_, size), picture), (found, doubt) = outcome
-            own = [result | page for result in _results(source, found, classes, categories)]
-            run.results += own
-            run.counts.update(result["category_name"] for result in own)
-            files.add("predictions.json", own)
-            entry |= {"height": size[0], "width": size[1]}
-            if labels:
-                labels.add_photo(source, size, found, doubt)
-            if picture:
-                entry["picture"] = name = f"{DRAWN_FOLDER}/{names[source]}"
-                _draw(picture, size, found, classes, files.folder / name)
-        files.add("images.json", run.images[written:])
-        written = len(run.images)
+    pending = zip(sources, _photos(sources, predictor.framing, draw), strict=True)
+    batches = read_ahead(batched(pending, predictor.images_at_once(batch_size)))
+    with closing(batches), write_behind() as write:
+        for batch in batches:
+            write(partial(writer.add, _outcomes(predictor, batch, threshold)))
+            bar.advance(task, len(batch))
 
 
-def _warn_if_capped(model: Any, results: Sequence[Mapping[str, Any]]) -> None:
-    if model.task != "detect":
-        return
-    caps = model.postprocess
-    per_image = Counter(result["image_id"] for result in results)
-    if full := sum(count == caps.max_detections for count in per_image.values()):
-        log.warning(
-            "%d of the images reached model.postprocess.max_detections=%d, and may hold more "
-            "objects. Raise it, and model.postprocess.candidates_per_class=%d with it.",
-            *(full, caps.max_detections, caps.candidates_per_class),
-        )
+def _outcomes(
+    predictor: Predictor, batch: Sequence[tuple[Source, Photo | UserError]], threshold: float
+) -> list[tuple[Source, Any]]:
+    images = [photo[0] for _, photo in batch if not isinstance(photo, UserError)]
+    found = iter(predictor.infer(images, threshold) if images else [])
+    return [
+        (source, own if isinstance(own, UserError) else (own[0].size, own[1], next(found)))
+        for source, own in batch
+    ]
 
 
 def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source], dict[str, int]]:
@@ -259,23 +314,12 @@ def _sources(config: PredictConfig, trained: LoadedModel) -> tuple[list[Source],
         data = trained.read_split(config.split)
         sources, ids = split_sources(data, config.split), category_ids(data, config.split)
     else:
-        sources = with_pages(find_sources(Path(config.source).expanduser(), videos=True))
+        path = Path(str(config.source)).expanduser()
+        sources = [] if config.remote else with_pages(find_sources(path, videos=True))
         ids = dict(trained.stored.category_ids)
     for name in trained.stored.classes:
         ids.setdefault(name, max(ids.values(), default=0) + 1)
     return sources, coco_categories(ids) if config.labels == "coco" else ids
-
-
-def _outcomes(
-    sources: Sequence[Source], infer: Infer, framing: Framing, batch_size: int, draw: bool
-) -> Iterator[tuple[Source, UserError | tuple[Photo, Outcome]]]:
-    """Each image with its result, or why it has none, in the files' order."""
-    pending = zip(sources, _photos(sources, framing, draw), strict=True)
-    while batch := list(itertools.islice(pending, batch_size)):
-        images = [photo[0] for _, photo in batch if not isinstance(photo, UserError)]
-        results = iter(infer(images) if images else [])
-        for source, photo in batch:
-            yield source, photo if isinstance(photo, UserError) else (photo, next(results))
 
 
 def _photos(sources: Sequence[Source], framing: Framing, draw: bool) -> Iterator[Photo | UserError]:

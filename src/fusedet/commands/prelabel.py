@@ -13,15 +13,14 @@ from torch import Tensor
 from fusedet.data import label_files
 from fusedet.data.label_files import IMAGES_FOLDER, LabelFormat, LabelledImage
 from fusedet.data.reading.file_index import UNFINISHED_LABELS
+from fusedet.deploy.predictor import NEAR_MISS
 from fusedet.deploy.result import plain_values
-from fusedet.deploy.sources import Source, is_video
+from fusedet.deploy.sources import Source
 from fusedet.detection.structures import Detections, Size
 from fusedet.runs.growing_results import GrowingResults
 from fusedet.runs.run_folder import replaced_atomically, write_csv
 
 REVIEW_FILE = "review.csv"
-NEAR_MISS = 0.5
-"""Boxes down to this share of the threshold count toward an image's uncertainty."""
 
 
 def uncertainty(scores: Tensor, threshold: float) -> float:
@@ -43,18 +42,18 @@ class LabelWriter:
         files: GrowingResults,
         classes: Sequence[str],
         categories: Mapping[str, int],
-        sources: Sequence[Source],
+        photos: Sequence[Source],
     ) -> None:
-        first = sources[0]
-        root = first.path.absolute().parents[first.file_name.count("/")]
-        self._folder = IMAGES_FOLDER if is_video(first.path) else root.resolve().name
+        self._folder = IMAGES_FOLDER  # for a video's frames
+        for first in photos[:1]:
+            self._folder = first.path.absolute().parents[first.file_name.count("/")].resolve().name
         self._format, self._files = format, files
         self._classes, self._categories = classes, categories
         self._images_folder, labels_folder = label_files.folders_of(format)
         self._mark = f"{labels_folder}/{UNFINISHED_LABELS}"
         self._first_files = {
             self._mark: "The pre-labelling is running or was stopped. Some images have no labels.\n"
-        } | label_files.class_files(format, classes, [source.file_name for source in sources])
+        } | label_files.class_files(format, classes, [source.file_name for source in photos])
         self._previous_handler: Any = None
         self.images: list[LabelledImage] = []
         """After the `with` block, the least sure come first."""

@@ -10,7 +10,13 @@ import numpy as np
 from fusedet.config.schema import RunConfig
 from fusedet.data import DetectionData, Record
 from fusedet.data.config import DataConfig
-from fusedet.data.loading.large_images import SMALL_SIDE, share_shrunk_away, views_per_epoch
+from fusedet.data.loading.large_images import (
+    SMALL_SIDE,
+    best_tile,
+    share_larger_than_tiles,
+    share_shrunk_away,
+    views_per_epoch,
+)
 from fusedet.data.survey import look_alikes, sample_boxes, share_cut
 from fusedet.detection.structures import Size
 from fusedet.errors import printable
@@ -47,7 +53,7 @@ _GENTLER: tuple[dict[str, Any], ...] = (
     {"patch": 1.0, "mosaic": 0.0, "scale": (0.6, 1.1)},
 )
 _TOLERATED_CUT, _WORRYING_CUT = 0.35, 0.5
-_TOLERATED_SHRUNK = 0.2
+_TOLERATED_SHRUNK, _TOLERATED_LARGER = 0.2, 0.05
 # A finer level for tiny boxes, and thin ones widened to about one cell.
 _FOR_TINY, _FOR_THIN = {"first_stride": 4, "max_levels": 4}, {"min_side": 0.25}
 _TINY_SIDE, _MANY = 12, 0.3
@@ -73,11 +79,18 @@ def follow_data(
         return config.replaced(chosen)
 
     usual = config.data.image_size
-    framing = choose(image_size=_image_size(records, math.prod(usual) ** 0.5)).data.framing
+    whole_size = _image_size(records, math.prod(usual) ** 0.5)
+    framing = choose(image_size=whole_size).data.framing
     if config.data.tile is None and share_shrunk_away(records, framing) > _TOLERATED_SHRUNK:
         chosen["data.tile"] = True
     if choose().data.tile:  # Objects keep their pixels, so no larger input is needed.
-        choose(image_size=usual)
+        framing = choose(image_size=usual).data.framing
+        is_free = config.data.tile_size is None and not fine_tunes
+        if is_free and share_larger_than_tiles(records, framing) > _TOLERATED_LARGER:
+            if tile := best_tile(records, framing):
+                chosen["data.tile_size"] = tile
+            elif chosen.pop("data.tile", None):
+                choose(image_size=whole_size)
     for gentler in _GENTLER:
         if _share_cut_unaimed(records, choose(**gentler).data) <= _TOLERATED_CUT:
             break
@@ -153,6 +166,12 @@ def _report_tiles(config: DataConfig, records: Sequence[Record]) -> None:
             *(config.tile_size or config.image_size),
             sum(views_per_epoch(records, config.framing)),
         )
+        if (larger := share_larger_than_tiles(records, config.framing)) > _TOLERATED_LARGER:
+            log.warning(
+                "Warning: %.0f%% of the objects are larger than a tile, and are only seen in "
+                "parts. If they matter, raise data.tile_size.",
+                100 * larger,
+            )
     elif lost > _TOLERATED_SHRUNK:
         log.warning("Warning: %s Set data.tile=true to train on tiles at full resolution.", shrunk)
 

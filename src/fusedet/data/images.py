@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from fusedet.data import limits
-from fusedet.data.rasters import TIFF_SIGNATURES, deep_values, open_tiff, upright
+from fusedet.data.rasters import TIFF_SIGNATURES, File, deep_values, open_tiff, openable, upright
 from fusedet.data.scaling import DEFAULT_SCALING, Raster, Scaling, as_raster
 from fusedet.detection.structures import Size
 from fusedet.errors import UserError
@@ -31,7 +31,7 @@ _START_OF_IMAGE, _START_OF_SCAN, _END_OF_IMAGE = b"\xff\xd8", b"\xff\xda", b"\xf
 _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 _DECODING_ERRORS = (OSError, ValueError, SyntaxError, EOFError, RuntimeError)
 # Twice the network's size leaves detail for crops. Images slightly above that are left alone.
-_KEPT_DETAIL, _SHRINK_ABOVE = 2, 2.5
+KEPT_DETAIL, SHRINK_ABOVE = 2, 2.5
 # Pillow can skip the fine detail of a larger photo, which a GPU would have to hold in full.
 _MAX_PLAIN_JPEG_PIXELS = 2**22
 
@@ -70,8 +70,8 @@ class Jpeg(NamedTuple):
 
 
 class DecodedImage(NamedTuple):
-    pixels: NDArray[Any]
-    """RGB [H, W, 3], possibly downscaled."""
+    pixels: Any
+    """RGB [H, W, 3] in uint8, possibly downscaled: an array, or a tensor on a GPU."""
     size: Size
     """The original's (height, width), after EXIF rotation."""
 
@@ -90,7 +90,7 @@ def inspect_image(path: Path) -> ImageInfo:
     return info._replace(digest=digest, thumbnail=small.tobytes(), pages=count_pages(path))
 
 
-def count_pages(path: Path) -> int:
+def count_pages(path: File) -> int:
     """The pages of a TIFF file, or an animation's frames. It is 1 for a damaged file."""
     try:
         if _is_tiff(path):
@@ -130,14 +130,14 @@ def decode_image(
 
 
 def read_image(
-    path: Path, network_size: Size | None = None, scaling: Scaling = DEFAULT_SCALING
+    path: File, network_size: Size | None = None, scaling: Scaling = DEFAULT_SCALING
 ) -> DecodedImage:
     """Decode like `decode_image`, and also return the original's size."""
     return next(read_pages(path, network_size, scaling))
 
 
 def read_pages(
-    path: Path, network_size: Size | None, scaling: Scaling, first: int = 1
+    path: File, network_size: Size | None, scaling: Scaling, first: int = 1
 ) -> Iterator[DecodedImage]:
     """`read_image` for each page or frame, from the `first`, counting from 1."""
     for image, info in _pages(path, network_size, first - 1, scaling.pixel_range == "legacy"):
@@ -157,6 +157,10 @@ def from_memory(
     name: str = "The image",
 ) -> DecodedImage:
     """Convert a Pillow image or an array as `read_image` does a file, without modifying it."""
+    if isinstance(image, Raster) and image.is_picture and image.colours == 3:
+        size = (image.values.shape[0], image.values.shape[1])
+        if kept_size(size, network_size) == size:  # A camera may write into its array again.
+            return DecodedImage(image.values.copy(), size)
     if isinstance(image, Image.Image):
         with _explained(getattr(image, "filename", "") or name):
             image = ImageOps.exif_transpose(image) or image
@@ -192,7 +196,7 @@ def kept_size(size: Size, network_size: Size | None) -> Size:
 
 
 def _pages(
-    path: Path, network_size: Size | None = None, start: int = 0, legacy: bool = False
+    path: File, network_size: Size | None = None, start: int = 0, legacy: bool = False
 ) -> Iterator[tuple[Image.Image | Raster, ImageInfo]]:
     """Each page upright, with its values as they are stored. A JPEG may come shrunk."""
     if _is_tiff(path):
@@ -215,7 +219,7 @@ def _pages(
 
 
 def _tiff_pages(
-    path: Path, start: int, legacy: bool
+    path: File, start: int, legacy: bool
 ) -> Iterator[tuple[Image.Image | Raster, ImageInfo]]:
     with _explained(path), open_tiff(path) as pages, ExitStack() as stack:
         file = None
@@ -234,17 +238,17 @@ def _frames_in(file: ImageFile.ImageFile) -> int:
     return getattr(file, "n_frames", 1) if file.format in _ANIMATED_FORMATS else 1
 
 
-def _signature(path: Path) -> bytes:
+def _signature(path: File) -> bytes:
     with _explained(path), path.open("rb") as file:
         return file.read(12)
 
 
-def _is_tiff(path: Path) -> bool:
+def _is_tiff(path: File) -> bool:
     return _signature(path).startswith(TIFF_SIGNATURES)
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
+def _opened(path: File) -> Iterator[ImageFile.ImageFile]:
     """Open an image with Pillow, within the pixel limit."""
     with _explained(path), _open(path) as image:
         if image.width * image.height > limits.MAX_PIXELS:
@@ -252,10 +256,10 @@ def _opened(path: Path) -> Iterator[ImageFile.ImageFile]:
         yield image
 
 
-def _open(path: Path) -> ImageFile.ImageFile:
+def _open(path: File) -> ImageFile.ImageFile:
     try:
         # By content, but not every format that Pillow knows: some of them start other programs.
-        return Image.open(path, formats=_FORMATS)
+        return Image.open(openable(path), formats=_FORMATS)
     except UnidentifiedImageError:
         if _signature(path)[4:] not in (b"ftyp" + brand for brand in _HEIC_BRANDS):
             raise
@@ -266,21 +270,22 @@ def _open(path: Path) -> ImageFile.ImageFile:
             f"{path} is a HEIC image, which needs the package pillow-heif. "
             "Run: pip install '.[heic]'"
         ) from error
-    return HeifImageFile(path)
+    return HeifImageFile(openable(path))
 
 
 @contextmanager
-def _explained(path: Path | str) -> Iterator[None]:
+def _explained(path: File | str) -> Iterator[None]:
     """Decoding errors in the block become `UserError`."""
     try:
         yield
     except Image.DecompressionBombError as error:
-        raise limits.too_many_pixels(Path(path)) from error
+        raise limits.too_many_pixels(path) from error
     except _DECODING_ERRORS as error:
-        raise UserError(f"{path} cannot be decoded ({error}). Replace or remove it.") from error
+        cause = "it is no image" if isinstance(error, UnidentifiedImageError) else error
+        raise UserError(f"{path} cannot be decoded ({cause}). Replace or remove it.") from error
 
 
-def _loaded(file: ImageFile.ImageFile, path: Path, least: tuple[int, int]) -> Image.Image:
+def _loaded(file: ImageFile.ImageFile, path: File, least: tuple[int, int]) -> Image.Image:
     """Decode a file, at no less than the (width, height) `least`."""
     if file.format != "HEIF":  # whose draft is a thumbnail that the camera made
         file.draft(None, least)
@@ -308,7 +313,7 @@ def _info(image: Image.Image) -> ImageInfo:
 
 
 def _bounded(side: int, network_side: int) -> int:
-    return _KEPT_DETAIL * network_side if side > _SHRINK_ABOVE * network_side else side
+    return KEPT_DETAIL * network_side if side > SHRINK_ABOVE * network_side else side
 
 
 def _shrunk(picture: Image.Image, size: Size, network_size: Size | None) -> DecodedImage:

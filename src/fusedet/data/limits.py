@@ -19,13 +19,13 @@ class LimitError(UserError):
     """An input exceeds a size limit. Unlike a damaged image, it is never skipped."""
 
 
-def too_many_pixels(path: Path) -> LimitError:
+def too_many_pixels(path: object) -> LimitError:
     return LimitError(
         f"{path} has more than {MAX_PIXELS:,} pixels. Shrink it, or cut it into tiles."
     )
 
 
-def too_many_bytes(path: Path) -> LimitError:
+def too_many_bytes(path: object) -> LimitError:
     return LimitError(
         f"{path} has more than {MAX_IMAGE_BYTES / 1e9:.0f} GB of values in all of its bands. "
         "Save only the bands that you need, or cut it into tiles."

@@ -4,8 +4,10 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import imagecodecs
 import numpy as np
@@ -30,10 +32,35 @@ _CODESTREAM, _DEPTH_AFTER = b"\xff\x4f\xff\x51", 42
 _PNM_HEADER = re.compile(rb"P[56](?:(?:\s|#[^\r\n]*[\r\n])+(\d+)){3}\s")
 
 
+@dataclass(eq=False)
+class MemoryFile:
+    """An image file's content, which the readers take in place of a path."""
+
+    name: str
+    content: bytes = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        return BytesIO(self.content)
+
+    def read_bytes(self) -> bytes:
+        return self.content
+
+
+File = Path | MemoryFile
+
+
+def openable(file: File) -> Any:
+    """What Pillow and tifffile take."""
+    return file.open() if isinstance(file, MemoryFile) else file
+
+
 class TiffPages:
     """The images of an open TIFF file, without its overviews and masks."""
 
-    def __init__(self, file: tifffile.TiffFile, path: Path) -> None:
+    def __init__(self, file: tifffile.TiffFile, path: File) -> None:
         self._path = path
         stored: list[Any] = [page.aspage() for page in file.pages]
         stored = [page for page in stored if not (page.is_reduced or page.is_mask)] or stored[:1]
@@ -83,10 +110,10 @@ class TiffPages:
 
 
 @contextmanager
-def open_tiff(path: Path) -> Iterator[TiffPages]:
+def open_tiff(path: File) -> Iterator[TiffPages]:
     """Open a TIFF file. Whatever its damage, the block raises `ValueError` for it."""
     try:
-        with tifffile.TiffFile(path) as file:
+        with tifffile.TiffFile(openable(path)) as file:
             yield TiffPages(file, path)
     except (UserError, MemoryError):
         raise
@@ -94,7 +121,7 @@ def open_tiff(path: Path) -> Iterator[TiffPages]:
         raise ValueError(error) from error
 
 
-def deep_values(path: Path, file: ImageFile.ImageFile) -> NDArray[Any] | None:
+def deep_values(path: File, file: ImageFile.ImageFile) -> NDArray[Any] | None:
     """The values in a still PNG, JPEG 2000 or PPM file that Pillow has opened, if it is deep."""
     if file.format not in ("PNG", "JPEG2000", "PPM") or getattr(file, "is_animated", False):
         return None

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
 
 from fusedet.detection.structures import Classification, Detections, Size
 from fusedet.errors import printable
@@ -17,7 +18,11 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def with_result(
-    picture: Image.Image, size: Size, found: Detections | Classification, classes: Sequence[str]
+    picture: Image.Image,
+    size: Size,
+    found: Detections | Classification,
+    classes: Sequence[str],
+    ids: Tensor | None = None,
 ) -> Image.Image:
     """Draw what was found in an image of `size` on its `picture`, which may be resized."""
     if isinstance(found, Classification):
@@ -25,6 +30,9 @@ def with_result(
     zoom = found.boxes.new_tensor([picture.width / size[1], picture.height / size[0]] * 2)
     labels = found.labels.tolist()
     texts = [f"{classes[i]} {s:.2f}" for i, s in zip(labels, found.scores.tolist(), strict=True)]
+    for row, identity in enumerate([] if ids is None else ids.tolist()):
+        if identity >= 0:  # Without the score, which would flicker.
+            texts[row] = f"{classes[labels[row]]} #{identity}"
     boxes, inks = (found.boxes * zoom).tolist(), [*map(class_colour, labels)]
     outline(picture, boxes, inks)  # First, so that no line runs through a caption.
     add_captions(picture, boxes, texts, inks)

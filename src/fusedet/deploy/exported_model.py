@@ -2,7 +2,7 @@
 
 import hashlib
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, get_args
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fusedet.checkpoints.reader import CHECKPOINT_SECTION, Checkpoint, checkpoint_from
 from fusedet.data.loading.render import denormalized
 from fusedet.detection.postprocess import Postprocess, unpadded
-from fusedet.detection.structures import Classification, Detections
+from fusedet.detection.structures import Classification, Detections, Size
 from fusedet.errors import UserError, first_line
 from fusedet.models.build import build_postprocess
 
@@ -89,16 +89,28 @@ class ExportedModel(nn.Module):
         section["metrics"] = {"best_f1": {"score_threshold": stated.get("score_threshold")}}
         return checkpoint_from(self.path, {CHECKPOINT_SECTION: section, "state_dict": {}})
 
+    def forward(self, images: Tensor) -> Sequence[Tensor]:
+        """The file's outputs, from normalised images [N, 3, H, W] of its size."""
+        outputs: Sequence[Tensor] = self._run(denormalized(images).contiguous())
+        return outputs
+
     def infer(
         self, images: Tensor, score_threshold: float | None = None
     ) -> list[Detections] | list[Classification]:
-        """Each image's result, from normalised images [N, 3, H, W] of the file's size."""
-        outputs = self._run(denormalized(images).contiguous())
+        """Each image's result, from `forward`'s input."""
         if self.task == "classify":
-            return Classification.ranked(outputs[0])
+            return Classification.ranked(self(images)[0])
+        return self.decode(self(images), (images.shape[2], images.shape[3]), score_threshold)
+
+    def boxes_and_scores(self, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        return outputs[0], outputs[1]
+
+    def decode(
+        self, outputs: Sequence[Tensor], image_size: Size, score_threshold: float | None = None
+    ) -> list[Detections]:
         if not self.metadata["nms"]:
-            size = (images.shape[2], images.shape[3])
-            return self.postprocess.with_threshold(score_threshold)(outputs[0], outputs[1], size)
+            postprocess = self.postprocess.with_threshold(score_threshold)
+            return postprocess(outputs[0], outputs[1], image_size)
         lowest = self.metadata["postprocess"]["score_threshold"]
         if score_threshold is not None and score_threshold < lowest:
             raise UserError(
@@ -106,3 +118,7 @@ class ExportedModel(nn.Module):
                 "Raise it, or export again with a lower model.postprocess.score_threshold."
             )
         return unpadded(outputs[0], outputs[1], outputs[2], score_threshold or 0)
+
+
+def has_nms_inside(model: nn.Module) -> bool:
+    return isinstance(model, ExportedModel) and bool(model.metadata.get("nms"))

@@ -18,6 +18,10 @@ class PaddedFraming(Framing):
     content: Size
     """The image's size in the input."""
 
+    @property
+    def content_size(self) -> Size:
+        return self.content
+
     @classmethod
     def within(cls, side_limits: Size, image_size: Size) -> "PaddedFraming":
         """The largest framing in which an image's shorter and longer sides keep to the limits."""

@@ -2,29 +2,31 @@
 
 import copy
 import itertools
+import logging
 import os
-from collections.abc import Iterable, Sequence, Sized
-from contextlib import nullcontext
+from collections.abc import Collection, Generator, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from fusedet import gpus, ops
+from fusedet import gpus
 from fusedet.checkpoints.reader import Checkpoint, read_checkpoint
 from fusedet.data.images import DecodedImage
-from fusedet.data.loading.batches import plain_sources
 from fusedet.data.loading.framing import Framing
-from fusedet.data.loading.render import Sources, render
 from fusedet.deploy import inputs, tiling
-from fusedet.deploy.exported_model import ExportedModel, format_of
+from fusedet.deploy.exported_model import ExportedModel, format_of, has_nms_inside
+from fusedet.deploy.overlap import batched, read_ahead
 from fusedet.deploy.own_size import PaddedFraming
 from fusedet.deploy.result import result_of
+from fusedet.deploy.runtime import Precision, Runtime
 from fusedet.detection.structures import Classification, Detections, Size
 from fusedet.errors import UserError
+from fusedet.metrics.caps import CAP_KEYS, LOWEST_USUAL_CAP
 from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.models import Classifier, Detector
 from fusedet.models.build import restore_model
@@ -32,15 +34,27 @@ from fusedet.models.coco_entries import coco_checkpoint
 from fusedet.models.weights import warn_if_non_commercial
 from fusedet.settings import Fraction, Settings, checked
 
+log = logging.getLogger(__name__)
+
+NEAR_MISS = 0.5
+"""Boxes down to this share of the threshold keep a track alive, and make an image uncertain."""
+RECONNECT_SECONDS = 30.0
+
 
 class _Options(Settings):
-    score_threshold: Fraction
-    batch_size: PositiveInt
-    nms_iou: Fraction | None
+    score_threshold: Fraction = 0
+    batch_size: PositiveInt = 1
+    nms_iou: Fraction | None = None
+    precision: Precision = "float32"
+    every: PositiveInt = 1
+    track: bool = False
+    reconnect_seconds: NonNegativeFloat = 0
 
 
 class Predictor:
     """Runs a model on images, for `eval`, `predict` and `fusedet.load` alike.
+
+    Several threads may call it at once.
 
     Args:
         model: A `Detector`, a `Classifier` or an `ExportedModel`.
@@ -50,6 +64,8 @@ class Predictor:
         score_threshold: The default of `predict`. `load` gives the one with the best F1 on val.
         side_limits: For a `Detector`, in place of the framing's one size: each image keeps its
             proportions, with its shorter and its longer side as large as these allow.
+        precision: Of the network. Boxes are always decoded in float32.
+        fixed_caps: The dotted keys of the caps on detections that are not raised as needed.
     """
 
     def __init__(
@@ -60,11 +76,17 @@ class Predictor:
         device: torch.device | str = "auto",
         score_threshold: float | None = None,
         side_limits: Size | None = None,
+        *,
+        precision: Precision = "float32",
+        fixed_caps: Collection[str] = (),
     ) -> None:
+        checked(_Options, {"precision": precision})
         assert isinstance(model, Detector | Classifier | ExportedModel)
         if isinstance(model, ExportedModel):
             if str(device) not in ("auto", "cpu"):
                 raise UserError(f"{model.path} runs on the CPU alone, not on {device}. Choose cpu.")
+            if precision != "float32":
+                raise UserError(f"precision is fixed in {model.path}. Choose it as you export.")
             device = "cpu"
         tiling.check_tiling(model, framing)
         self.device = _usable_device(device)
@@ -74,8 +96,12 @@ class Predictor:
         self.score_threshold = SCORE_THRESHOLD if score_threshold is None else score_threshold
         if (postprocess := getattr(model, "postprocess", None)) is not None:
             self.score_threshold = max(self.score_threshold, postprocess.score_threshold)
-        self._selection: tuple[Tensor, int] | None = None
-        """The labels to keep, and the most detections of them."""
+        self.fixed_caps = CAP_KEYS if has_nms_inside(model) else fixed_caps
+        self._runtime = Runtime(self.model, self.device, precision)
+        self._labels: Tensor | None = None
+        """The only ones to keep."""
+        self._reached: set[str] = set()
+        """The caps that a warning has named."""
 
     def with_tiles(self, tile: bool) -> Self:
         """A predictor with the same model, which runs on tiles of large images or does not."""
@@ -98,10 +124,10 @@ class Predictor:
 
         Args:
             images: An image, a list of them, an array of four dimensions, a folder, or a glob such
-                as "photos/*.jpg". An image is a path, a PIL image, or an RGB or grey array or
-                tensor, in uint8 or in floats from 0 to 1. A model that was trained on images of
-                over 8 bits takes their values as they are. A file of several pages or frames
-                counts as a folder of them.
+                as "photos/*.jpg". An image is a path, a file object, a file's bytes, a PIL image,
+                or an RGB or grey array or tensor, in uint8 or in floats from 0 to 1. A model that
+                was trained on images of over 8 bits takes their values as they are. A file of
+                several pages or frames counts as a folder of them.
             score_threshold: Only higher scores are kept. The default is `self.score_threshold`.
             batch_size: How many images run at once.
             layout: "HWC" or "CHW", where an array's shape does not tell.
@@ -112,26 +138,87 @@ class Predictor:
         Returns:
             A `DetectionResult` for one image, and a list of them for several. It unpacks as
             `boxes, scores, labels`. Boxes are (x0, y0, x1, y1) in the upright image's pixels, best
-            first, on the CPU. A classifier gives a `ClassificationResult` in its place.
+            first, on the CPU. It is true if anything was found. A classifier gives a
+            `ClassificationResult` in its place.
         """
-        score_threshold = self.score_threshold if score_threshold is None else score_threshold
-        asked = {"score_threshold": score_threshold, "batch_size": batch_size, "nms_iou": nms_iou}
-        options = checked(_Options, asked)
-        predictor = self.selecting(classes, options.nms_iou)
-        predictor = predictor if tile is None else predictor.with_tiles(tile)
+        predictor, options = self._asked(
+            score_threshold, classes, tile, batch_size=batch_size, nms_iou=nms_iou
+        )
         many = inputs.is_many(images := inputs.listed(images))
-        pending = inputs.each_decoded(images, predictor.framing, layout)
+        pending = inputs.each_decoded(images, predictor.framing, layout, self.device)
+        batches = batched(pending, predictor.images_at_once(options.batch_size))
         results: list[Any] = []
-        # One batch would not repay the cache. A caller's own `FixedWeights` then stays in effect.
-        one_batch = not many or (isinstance(images, Sized) and len(images) <= options.batch_size)
-        with nullcontext() if one_batch else ops.FixedWeights():
-            while batch := list(itertools.islice(pending, options.batch_size)):
+        with closing(read_ahead(batches) if inputs.are_files(images) else batches) as decoded:
+            for batch in decoded:
                 found = predictor.infer([each.image for each in batch], options.score_threshold)
                 results += [
                     result_of(own, self.classes, each, self.framing.scaling, layout)
                     for own, each in zip(found, batch, strict=True)
                 ]
         return results if many else results[0]
+
+    def stream(
+        self,
+        source: str | os.PathLike[str] | int,
+        score_threshold: float | None = None,
+        *,
+        track: bool = False,
+        every: int = 1,
+        classes: Iterable[str | int] | str | int | None = None,
+        nms_iou: float | None = None,
+        tile: bool | None = None,
+        batch_size: int = 8,
+        reconnect_seconds: float = RECONNECT_SECONDS,
+    ) -> Generator[Any, None, None]:
+        """Finds the objects in each frame of a video. It needs the extra `video`.
+
+        Args:
+            source: A video file, a camera's number, or an address such as "rtsp://host/path".
+                Of a live source it takes the newest frame each time, and drops the older ones.
+            score_threshold, classes, nms_iou, tile: As in `predict`.
+            track: Whether to give each box an identity, in `ids`. It needs the extra `track`.
+            every: Takes every Nth frame.
+            batch_size: How many frames of a file run at once.
+            reconnect_seconds: How long a live source is tried again after a break.
+
+        Yields:
+            `predict`'s result for each frame, with its number as `frame` and its `time`.
+        """
+        # Without PyAV, this raises a UserError.
+        from fusedet.deploy.streaming import FrameStream
+
+        given = {"track": track, "every": every, "reconnect_seconds": reconnect_seconds}
+        predictor, options = self._asked(
+            score_threshold, classes, tile, batch_size=batch_size, nms_iou=nms_iou, **given
+        )
+        reading = options.every, options.batch_size, options.reconnect_seconds
+        frames = FrameStream(predictor, source, options.score_threshold, options.track, *reading)
+        with closing(frames):
+            for each in itertools.chain.from_iterable(frames.batches()):
+                shown = inputs.Input(each.image.pixels, each.image)
+                result = result_of(each.found, self.classes, shown, self.framing.scaling, "HWC")
+                result.frame, result.time, result.ids = each.frame.number, each.frame.time, each.ids
+                yield result
+        if frames.problem:
+            log.warning("%s", frames.problem)
+
+    def _asked(
+        self, score_threshold: float | None, classes: Any, tile: bool | None, **others: Any
+    ) -> tuple[Self, _Options]:
+        score_threshold = self.score_threshold if score_threshold is None else score_threshold
+        options = checked(_Options, {"score_threshold": score_threshold, **others})
+        predictor = self.selecting(classes, options.nms_iou)
+        return predictor if tile is None else predictor.with_tiles(tile), options
+
+    def images_at_once(self, batch_size: int) -> int:
+        """An image that is tiled is a batch by itself, and is held at full resolution."""
+        return 1 if self.framing.tiled else batch_size
+
+    def near_miss_threshold(self, score_threshold: float) -> float:
+        """`NEAR_MISS` of a threshold. An exported detector has nothing below its own."""
+        model: Any = self.model
+        lowest: float = max(NEAR_MISS * score_threshold, model.postprocess.score_threshold)
+        return min(lowest, score_threshold)
 
     def selecting(
         self, classes: Iterable[str | int] | str | int | None, nms_iou: float | None
@@ -142,19 +229,17 @@ class Predictor:
         if self.model.task != "detect":
             key = "nms_iou" if classes is None else "classes"
             raise UserError(f"{key} is for detectors, but this model is a classifier. Remove it.")
-        result, model = copy.copy(self), copy.copy(self.model)
-        own: Any = model.postprocess
-        changes: dict[str, Any] = {} if nms_iou in (None, own.nms_iou) else {"nms_iou": nms_iou}
-        if changes and isinstance(model, ExportedModel) and model.metadata["nms"]:
-            raise UserError(
-                f"nms_iou is fixed at {own.nms_iou} in {model.path}. Export it again with "
-                f"model.postprocess.nms_iou={nms_iou}, or with nms=false."
-            )
+        result = copy.copy(self)
+        model: Any = self.model
+        if nms_iou not in (None, own := model.postprocess.nms_iou):
+            if has_nms_inside(model):
+                raise UserError(
+                    f"nms_iou is fixed at {own} in {model.path}. Export it again with "
+                    f"model.postprocess.nms_iou={nms_iou}, or with nms=false."
+                )
+            result.model = _with_postprocess(model, nms_iou=nms_iou)
         if classes is not None:
-            result._selection = torch.tensor(self._labels_of(classes)), own.max_detections
-            # The cap comes after the choice, so that other classes do not use it up.
-            changes["max_detections"] = len(self.classes) * own.candidates_per_class
-        model.postprocess, result.model = own.model_copy(update=changes), model
+            result._labels = torch.tensor(self._labels_of(classes))
         return result
 
     def _labels_of(self, classes: Any) -> list[int]:
@@ -171,51 +256,91 @@ class Predictor:
             raise UserError(f"classes: {cause}. Choose among {self.classes}.")
         return [known[each] for each in asked]
 
-    @torch.no_grad()
     def infer(
         self, images: Sequence[DecodedImage], score_threshold: float | None
     ) -> list[Detections | Classification]:
         """The results for one batch. Boxes are float64, as evaluation's are."""
+        model: Any = self.model
         if self.framing.tiled:
             detect = partial(self.with_tiles(False).infer, score_threshold=score_threshold)
-            settings: Any = self.model.postprocess
+            settings = model.postprocess
             return [tiling.detect_in_tiles(detect, im, self.framing, settings) for im in images]
-        if self.side_limits is None:
-            framings: list[Any] = [self.framing] * len(images)
-            results: list[Any] = self.model.infer(self.rendered(images), score_threshold)
-        else:
-            framings = [PaddedFraming.within(self.side_limits, image.size) for image in images]
-            results = [
-                self._padded_detections(image, framing, score_threshold)
+        with self._runtime.active():
+            if model.task != "detect":
+                return list(model.infer(self.rendered(images), score_threshold))
+            if self.side_limits is None:
+                return [*self._detections(images, self.framing, score_threshold)]
+            framings = (PaddedFraming.within(self.side_limits, image.size) for image in images)
+            return [
+                self._detections([image], framing, score_threshold)[0]
                 for image, framing in zip(images, framings, strict=True)
             ]
-        if self._selection is not None:
-            labels, most = self._selection
-            kept = [torch.isin(found.labels, labels).nonzero()[:most, 0] for found in results]
-            results = [
-                Detections(*(column[rows] for column in found))
-                for found, rows in zip(results, kept, strict=True)
-            ]
-        return [
-            framing.to_image(found, image.size) if isinstance(found, Detections) else found
-            for found, image, framing in zip(results, images, framings, strict=True)
-        ]
 
     def rendered(self, images: Sequence[DecodedImage], framing: Framing | None = None) -> Tensor:
         """The images resized and normalised, as the network's input."""
-        framing = framing or self.framing
-        tables = (table.to(self.device) for table in plain_sources(images, framing))
-        return render(Sources(*tables), framing.size)
+        return self._runtime.rendered(images, framing or self.framing)
 
-    def _padded_detections(
-        self, image: DecodedImage, framing: PaddedFraming, score_threshold: float | None
-    ) -> Detections:
-        assert isinstance(self.model, Detector)
-        predictions = self.model(self.rendered([image], framing))
-        return self.model.decode(predictions, framing.content, score_threshold)[0]
+    def _detections(
+        self, images: Sequence[DecodedImage], framing: Framing, asked: float | None
+    ) -> list[Detections]:
+        """Runs NMS again where a cap cuts the detections short, with room for all of them."""
+        model: Any = self.model
+        caps, chosen = model.postprocess, slice(None) if self._labels is None else self._labels
+        threshold = caps.score_threshold if asked is None else asked
+        found, passing, outputs = self._runtime.detect(model, images, framing, threshold)
+        most, per_class = caps.max_detections, caps.candidates_per_class
+        is_full = asked is not None and any(len(own.scores) >= most for own in found)
+        if passing is not None:
+            needed = int((passing := passing.cpu())[:, chosen].max())
+            if needed > per_class and self._may_exceed("candidates_per_class", asked):
+                per_class = needed
+            if is_full or per_class > caps.candidates_per_class:
+                # Without `max_detections`, so that the classes that are left out do not use it up.
+                room = {"candidates_per_class": per_class, "max_detections": int(passing.sum())}
+                roomy = _with_postprocess(model, **room)
+                found = roomy.decode(outputs, framing.content_size, threshold)
+        elif is_full:
+            self._may_exceed("max_detections", asked)
+        if self._labels is not None:
+            found = [_rows(own, torch.isin(own.labels, self._labels)) for own in found]
+        is_over = any(len(own.scores) > most for own in found)
+        if is_over and not self._may_exceed("max_detections", asked):
+            found = [_rows(own, slice(most)) for own in found]
+        return [framing.to_image(own, im.size) for own, im in zip(found, images, strict=True)]
+
+    def _may_exceed(self, name: str, threshold: float | None) -> bool:
+        """Whether a cap that an image has reached gives way. If not, it warns once."""
+        caps: Any = self.model.postprocess
+        key, cap = f"model.postprocess.{name}", getattr(caps, name)
+        if threshold is None:  # Scoring keeps to the caps, and has raised them for its labels.
+            return False
+        is_users = key in self.fixed_caps or cap < LOWEST_USUAL_CAP
+        if not is_users and threshold > caps.score_threshold:
+            return True
+        if name not in self._reached:
+            self._reached.add(name)
+            cure = "Raise it" if is_users else f"Use a score_threshold above {caps.score_threshold}"
+            cure += " as you export" * has_nms_inside(self.model)
+            log.warning("An image reached %s=%d, and may hold more objects. %s.", key, cap, cure)
+        return False
 
 
-def load(path: str | os.PathLike[str], device: torch.device | str = "auto") -> Predictor:
+def _with_postprocess(model: Any, **changes: Any) -> Any:
+    """A model on the same weights."""
+    other = copy.copy(model)
+    other.postprocess = model.postprocess.model_copy(update=changes)
+    return other
+
+
+def _rows(found: Detections, rows: Any) -> Detections:
+    return Detections(*(column[rows] for column in found))
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: torch.device | str = "auto",
+    precision: Precision = "float32",
+) -> Predictor:
     """Loads a trained model for prediction.
 
     Args:
@@ -223,15 +348,18 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "auto") -> P
             "ssd_resnet_coco" or "ssdlite_coco". A pt2 file can run code as it is loaded, so it has
             to be one that you trust.
         device: "auto" takes a GPU if one works.
+        precision: "bfloat16" or "float16" is faster where the device has it, and changes the
+            scores slightly.
     """
     model, stored = read_model(Path(path).expanduser())
     if model is None:
-        model = restore_model(stored, stored.config["model"], stored.image_size)
+        with torch.inference_mode(False):  # Its tensors would not show that they have changed.
+            model = restore_model(stored, stored.config["model"], stored.image_size)
     data = stored.config["data"]
     resize, tiles = data.get("resize", "stretch"), tiling.stored_tiles(data)
     framing = Framing(stored.image_size, resize, *tiles, stored.scaling)
-    side_limits = stored.config.get("side_limits")
-    return Predictor(model, stored.classes, framing, device, stored.score_threshold, side_limits)
+    settings = (device, stored.score_threshold, stored.config.get("side_limits"))
+    return Predictor(model, stored.classes, framing, *settings, precision=precision)
 
 
 def read_model(path: Path) -> tuple[Any, Checkpoint]:

@@ -12,8 +12,10 @@ from typing import Any, Self
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from fusedet.data.images import read_pages
+from fusedet.data.rasters import MemoryFile
 from fusedet.data.scaling import DEFAULT_SCALING, Scaling
 from fusedet.deploy import inputs
 from fusedet.deploy.drawing import with_result
@@ -28,14 +30,17 @@ _latest: deque[tuple[object, int]] = deque(maxlen=_LATEST_IMAGES)
 _latest_lock = threading.Lock()
 
 
-def plain_values(found: Detections | Classification, classes: Sequence[str]) -> dict[str, Any]:
-    """The `boxes`, `scores`, `labels` and `names` as lists. A classifier has no boxes."""
+def plain_values(
+    found: Detections | Classification, classes: Sequence[str], ids: Tensor | None = None
+) -> dict[str, Any]:
+    """The `boxes`, `scores`, `labels`, `names` and any `ids` as lists."""
     values: dict[str, Any] = {}
     if isinstance(found, Detections):
         values["boxes"] = [[round(value, 3) for value in box] for box in found.boxes.tolist()]
     labels = found.labels.tolist()
     values["scores"] = [round(score, 6) for score in found.scores.tolist()]
-    return values | {"labels": labels, "names": [classes[label] for label in labels]}
+    values |= {"labels": labels, "names": [classes[label] for label in labels]}
+    return values if ids is None else values | {"ids": ids.tolist()}
 
 
 class _Result:
@@ -47,6 +52,12 @@ class _Result:
     """The image's file, if it came from one."""
     page: int | None = None
     """The page or frame, counting from 1, if that file has several."""
+    frame: int | None = None
+    """From `stream`: the frame's number, counting from 0."""
+    time: float | None = None
+    """From `stream`: the seconds since the first frame."""
+    ids: Tensor | None = None
+    """With `track`: each box's identity, or -1 if it has none yet."""
     _scaling: Scaling = DEFAULT_SCALING
     _image: weakref.ref[Any] | None = None
     _layout: inputs.Layout | None = None
@@ -57,8 +68,8 @@ class _Result:
         return [self.classes[label] for label in self.labels.tolist()]
 
     def to_json(self: Any) -> str:
-        """Writes the `boxes` (corners), `scores`, `labels` and `names` as a JSON object."""
-        return json.dumps(plain_values(self, self.classes))
+        """Writes the `boxes` (corners), `scores`, `labels`, `names` and any `ids` as JSON."""
+        return json.dumps(plain_values(self, self.classes, self.ids))
 
     def plot(self, image: Any = None) -> Image.Image:
         """Draws the result on an upright copy of its image, and returns that as a PIL image.
@@ -75,8 +86,9 @@ class _Result:
         return self.path or (self._image and self._image())
 
     def _picture(self, image: Any) -> Image.Image:
-        if self.page and isinstance(image, str | os.PathLike):
-            pages = read_pages(Path(image).expanduser(), None, self._scaling, self.page)
+        if self.page and isinstance(image, str | os.PathLike | MemoryFile):
+            file = image if isinstance(image, MemoryFile) else Path(image).expanduser()
+            pages = read_pages(file, None, self._scaling, self.page)
             if (decoded := next(pages, None)) is None:
                 raise UserError(f"{image} has no page {self.page}. Call plot(image) with it.")
         else:
@@ -84,7 +96,7 @@ class _Result:
         return Image.fromarray(decoded.pixels)
 
     def _drawn_on(self: Any, picture: Image.Image) -> Image.Image:
-        return with_result(picture, self.size, self, self.classes)
+        return with_result(picture, self.size, self, self.classes, self.ids)
 
     def _repr_jpeg_(self) -> bytes | None:
         try:
@@ -102,12 +114,17 @@ class _Result:
 class DetectionResult(_Result, Detections):
     """The objects in one image. It unpacks as `boxes, scores, labels`."""
 
+    def __bool__(self) -> bool:
+        """Whether anything was found."""
+        return len(self.scores) > 0
+
     def to_supervision(self) -> Any:
         """Converts it to `supervision.Detections`, for tracking, counting and annotating."""
         return _supervision().Detections(
             xyxy=self.boxes.numpy().copy(),
             confidence=self.scores.numpy().copy(),
             class_id=self.labels.numpy().copy(),
+            tracker_id=None if self.ids is None else self.ids.numpy().copy(),
             data={"class_name": np.array(self.names, dtype=str)},
         )
 

@@ -41,6 +41,17 @@ def is_video(path: Path) -> bool:
     return path.suffix.lower() in VIDEO_SUFFIXES
 
 
+def is_address(source: object) -> bool:
+    return isinstance(source, str) and bool(re.match(r"[A-Za-z][A-Za-z\d+.-]+://", source))
+
+
+def is_camera(source: object) -> bool:
+    """Whether it is a camera's number or device. A file or folder of such a name goes first."""
+    if isinstance(source, str) and re.fullmatch(r"[0-9]{1,3}", source):
+        return not os.path.lexists(source)
+    return isinstance(source, int) or bool(re.match(r"/dev/(video\d|v4l/)", str(source)))
+
+
 def is_glob(path: Path) -> bool:
     """Whether a path is a pattern. One that exists is not, whatever brackets it has."""
     return bool(re.search(r"[*?[]", str(path))) and not os.path.lexists(path)

@@ -2,6 +2,7 @@
 
 import re
 import struct
+import threading
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -53,29 +54,42 @@ class VideoFrame(NamedTuple):
 
 
 class VideoReader:
-    """A video file, opened and checked as far as its first frame."""
+    """A video, opened and checked as far as its first frame.
 
-    def __init__(self, path: Path, scaling: Scaling = DEFAULT_SCALING) -> None:
+    Args:
+        name: A file's path, or what messages call the `container`.
+        scaling: For frames of over 8 bits.
+        container: One that is open already.
+    """
+
+    is_live = False
+
+    def __init__(
+        self, name: Path | str, scaling: Scaling = DEFAULT_SCALING, container: Any = None
+    ) -> None:
         self.problem: str | None = None
         """After reading: why frames may be missing."""
         self.end = 0.0
         """When the latest frame that was read ends."""
-        self._path, self._scaling, self._scaler = path, scaling, VideoReformatter()
+        self.name, self._scaling = name, scaling
+        self._thread = threading.local()  # A scaler serves one thread.
         cure = "Replace or remove it. An MP4 or MOV file that lost its end has often no index left."
+        cure = cure if container is None else "Check that it sends a video."
         try:
             # Absolute, or FFmpeg would take `12:30.mp4` for an address.
-            self._file = av.open(str(path.absolute()), metadata_errors="replace")
+            self._file = container or av.open(str(Path(name).absolute()), metadata_errors="replace")
         except (av.FFmpegError, OSError) as error:
-            raise UserError(f"{path} cannot be decoded ({error.strerror}). {cure}") from error
+            raise UserError(f"{name} cannot be decoded ({error.strerror}). {cure}") from error
         stream = self._file.streams.best("video")
         first = None
         if isinstance(stream, av.VideoStream) and stream.codec_context is not None:
-            self._stream, stream.thread_type = stream, "AUTO"
+            # A thread for each frame would hold a live source's frames back.
+            self._stream, stream.thread_type = stream, "AUTO" if self._file.duration else "SLICE"
             self._decoded = self._decode()
             first = next(self._decoded, None)
         if first is None:
             self.close()
-            raise UserError(f"{path} has no video frame that can be decoded. {cure}")
+            raise UserError(f"{name} has no video frame that can be decoded. {cure}")
         self._first = first
         matrix = first.side_data.get("DISPLAYMATRIX")
         a, b, _, c, d = struct.unpack_from("5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
@@ -113,13 +127,16 @@ class VideoReader:
         height, width = self._upright(size)
         stored = frame.stored
         if _DEEP_FORMAT.fullmatch(stored.format.name) and self._scaling.pixel_range != "legacy":
-            picture = self._scaling.to_rgb(Raster.of(stored.to_ndarray()), self._path)
+            picture = self._scaling.to_rgb(Raster.of(stored.to_ndarray()), self.name)
             pixels = np.asarray(picture.resize((width, height), Image.Resampling.BILINEAR))
         else:
             short, long = sorted(frame.size)
             is_hd = long >= _HD_WIDTH or short > _PAL_HEIGHT
             matrix = Colorspace.ITU709 if is_hd and stored.colorspace == _UNTAGGED else None
-            pixels = self._scaler.reformat(stored, width, height, "rgb24", matrix).to_ndarray()
+            if not hasattr(self._thread, "scaler"):
+                self._thread.scaler = VideoReformatter()
+            scaled = self._thread.scaler.reformat(stored, width, height, "rgb24", matrix)
+            pixels = scaled.to_ndarray()
         if self._turn is None:
             return pixels
         return np.asarray(Image.fromarray(pixels).transpose(self._turn))
@@ -136,7 +153,7 @@ class VideoReader:
                     last = max(last or 0.0, ends)
                 if packet.stream is self._stream and packet.size:
                     yield from self._frames_of(packet)
-        except av.FFmpegError as error:
+        except (av.FFmpegError, OSError) as error:
             self.problem = f"cannot be read to its end ({error.strerror})"
         yield from self._frames_of(None)  # those that the decoder still holds
         stated = (self._file.duration or 0) / av.time_base

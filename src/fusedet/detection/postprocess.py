@@ -29,13 +29,17 @@ scores, with 0 for each suppressed box. A score of 0 is no box. Each export form
 Padded = tuple[Tensor, Tensor, Tensor]
 """Boxes [N, D, 4], scores and labels [N, D], best first. Spare rows have score 0 and label -1."""
 
+LARGEST_TOPK = 3840
+"""TensorRT's limit, which exported files keep to."""
+
 _topk_is_stable = ContextVar("topk_is_stable", default=False)
 
 
 def clipped(boxes: Tensor, scores: Tensor, image_size: Size) -> tuple[Tensor, Tensor]:
     """Clip boxes [N, A, 4] to the image, and zero the scores [N, A, C] of those left empty."""
     height, width = image_size
-    boxes = boxes.float().clamp(min=0).minimum(boxes.new_tensor([width, height] * 2).float())
+    sides = zip(boxes.float().unbind(dim=2), [width, height] * 2, strict=True)
+    boxes = torch.stack([side.clamp(0, limit) for side, limit in sides], dim=2)
     visible = (boxes[..., 2:] > boxes[..., :2]).all(dim=2, keepdim=True)
     return boxes, scores.float().where(visible, 0)
 
@@ -62,7 +66,7 @@ def stable_topk() -> Iterator[None]:
         _topk_is_stable.reset(token)
 
 
-def _torchvision_nms(boxes: Tensor, scores: Tensor, nms_iou: float) -> Tensor:
+def torchvision_nms(boxes: Tensor, scores: Tensor, nms_iou: float) -> Tensor:
     # It moves the groups apart, which in float32 would round their boxes and so change the IoUs.
     result, wide = torch.zeros_like(scores), _widest_float(scores)
     for image, own in enumerate(scores):  # Its cost is quadratic in the boxes of one call.
@@ -93,7 +97,7 @@ class Postprocess(Settings):
         """A batch's padded detections, from corner boxes [N, A, 4] and scores [N, A, C]."""
         if self._has_kernels(scores.device):
             return self._fused(scores.float(), boxes, None, Activation.NONE, image_size)
-        return self.padded(*clipped(boxes, scores, image_size), _torchvision_nms)
+        return self.padded(*clipped(boxes, scores, image_size), torchvision_nms)
 
     def of_predictions(self, predictions: Predictions, loss: Loss, image_size: Size) -> Padded:
         """A batch's padded detections, from a head's output and the loss that gives it meaning."""
@@ -119,14 +123,15 @@ class Postprocess(Settings):
         boxes, per_class = _rows(boxes, anchors.flatten(1)), scores.shape[2]
         scores = scores.where(scores > self.score_threshold, 0)
         scores = self.suppress(boxes.unflatten(1, (-1, per_class)), scores, nms).flatten(1)
-        scores, places = (table[..., 0] for table in _best(scores[..., None], self.max_detections))
+        count = min(self.max_detections, scores.shape[1])
+        scores, places = (table[..., 0] for table in best_rows(scores[..., None], count))
         real = scores > self.score_threshold
         labels = places.div(per_class, rounding_mode="trunc").where(real, PADDING_LABEL)
         return _rows(boxes, places).where(real[..., None], 0), scores.where(real, 0), labels
 
     def candidates(self, scores: Tensor) -> tuple[Tensor, Tensor]:
         """Each class's best scores [N, K, C], best first, and their anchors."""
-        return _best(scores, self.candidates_per_class)
+        return best_rows(scores, min(self.candidates_per_class, scores.shape[1]))
 
     def suppress(self, boxes: Tensor, scores: Tensor, nms: NMS) -> Tensor:
         """The new scores [N, C, K] of each class's candidates [N, C, K, 4]. 0 drops one."""
@@ -178,12 +183,15 @@ _ACTIVATIONS: dict[object, Activation] = {
 }
 
 
-def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def best_rows(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`topk` along dimension 1 of scores [N, A, C], with the first of equal scores first."""
     size = scores.shape[1]
-    count = min(count, size)
     if _topk_is_stable.get():
-        best, places = scores.topk(count, dim=1)
+        parts = [scores.topk(min(count, LARGEST_TOPK), dim=1)]
+        for done in range(LARGEST_TOPK, count, LARGEST_TOPK):
+            scores = scores.scatter(1, parts[-1].indices, -1.0)
+            parts.append(scores.topk(min(count - done, LARGEST_TOPK), dim=1))
+        best, places = (torch.cat(column, dim=1) for column in zip(*parts, strict=True))
         return best, places
     # The places go into bits that float32 lacks. A stable sort would cost several times more.
     wide = _widest_float(scores)

@@ -16,7 +16,7 @@ CAP_KEYS = ("model.postprocess.max_detections", "model.postprocess.candidates_pe
 # A false box can outscore a true one, and before NMS an object has about ten anchors.
 _DETECTIONS_PER_OBJECT, _CANDIDATES_PER_OBJECT = 2, 10
 # No zoo entry has a lower cap, so a lower one is the user's choice.
-_LOWEST_USUAL_CAP = 200
+LOWEST_USUAL_CAP = 200
 
 
 def max_dets_for(truths: Iterable[GroundTruth]) -> int:
@@ -49,7 +49,7 @@ def raise_caps(model: Any, truths: Sequence[GroundTruth], fixed: Collection[str]
     ):
         name = key.rpartition(".")[2]
         cap, wanted = getattr(model.postprocess, name), _rounded_up(room * objects)
-        if most > COCO_MAX_DETS and key not in fixed and _LOWEST_USUAL_CAP <= cap < wanted:
+        if most > COCO_MAX_DETS and key not in fixed and LOWEST_USUAL_CAP <= cap < wanted:
             log.info("%s rises from %d to %d: an image has %d objects.", key, cap, wanted, most)
             model.postprocess = model.postprocess.model_copy(update={name: wanted})
             raised[key] = wanted

@@ -195,15 +195,27 @@ def collate(samples: Sequence[Sample]) -> Batch:
     return Batch(sources, targets, indices, _undecoded(tiles), samples[0].size, turns)
 
 
-def plain_sources(images: Sequence[DecodedImage], framing: Framing) -> Sources:
-    """Batch unlabelled images for `render`, framed as `Samples` does without augmentation."""
-    tiles = []
-    for pixels, size in images:
+def plain_sources(
+    images: Sequence[DecodedImage], framing: Framing, pixels: torch.device | Tensor
+) -> Sources:
+    """Batch unlabelled images for `render`, framed as `Samples` does without augmentation.
+
+    `pixels` is the tensor to copy them into, or the device for one. The tables are on the CPU.
+    """
+    sizes = [image.pixels.shape[:2] for image in images]
+    if not isinstance(pixels, Tensor):
+        shape = (len(images), *np.max(sizes, axis=0), 3)
+        pixels = torch.empty(shape, dtype=torch.uint8, device=pixels)
+    rows = []
+    for padded, (own, size), (height, width) in zip(pixels, images, sizes, strict=True):
+        padded[:height, :width] = own if isinstance(own, Tensor) else torch.tensor(own)
         frame = framing.frame(size)
-        window = frame.source_window(pixels.shape[0], pixels.shape[1])
-        no_objects = np.empty((0, 4)), np.empty(0)
-        tiles.append(Tile(pixels, window, UNCHANGED_COLOUR, frame.region, *no_objects))
-    return _padded_sources(tiles, owners=[])
+        rows.append((frame.source_window(height, width), UNCHANGED_COLOUR, frame.region))
+    windows, colours, regions = (
+        torch.from_numpy(np.array(column, np.float32)) for column in zip(*rows, strict=True)
+    )
+    owners = torch.empty(0, dtype=torch.int64)
+    return Sources(pixels, torch.tensor(sizes), windows, colours, regions, owners)
 
 
 def _undecoded(tiles: Sequence[Tile]) -> EncodedTiles | None:

@@ -16,7 +16,7 @@ WHOLE_IMAGE = np.array([0.0, 0.0, 1.0, 1.0])
 # In the network's pixels. A thinner box has nothing to show.
 _MIN_BOX_SIDE = 0.5
 # An image of up to this many tiles a side is near enough to the scale of training.
-_MAX_UNTILED = 1.25
+MAX_UNTILED = 1.25
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,15 @@ class Framing:
         """The `network_size` to decode an image with. Tiles need all of its pixels."""
         return None if self.tiled else self.size
 
+    @property
+    def content_size(self) -> Size:
+        """The part of the input that boxes are clipped to."""
+        return self.size
+
     def view_of(self, image_size: Size) -> Size:
         """The size of the part of an image that fills one input: a tile, or all of it."""
         tile = self.tile_size or self.size
-        is_large = max(np.divide(image_size, tile)) > _MAX_UNTILED
+        is_large = max(np.divide(image_size, tile)) > MAX_UNTILED
         return tile if self.tiled and is_large else image_size
 
     def frame(self, image_size: Size, window: Array = WHOLE_IMAGE, flipped: bool = False) -> Frame:

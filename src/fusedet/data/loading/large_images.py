@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,6 +18,9 @@ SMALL_SIDE = 10
 _MUCH_SHRUNK, _SHRUNK, _LARGE_AREA = 2.5, 1.5, 1_200_000
 # The other tiles lie anywhere, since most of what tiled inference sees is background.
 _AIMED_SHARE = 0.75
+# A tile's sides as multiples of the input's, and a side that holds any image.
+_ZOOMS, _ENDLESS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 8), 2**30
+_SLACK = 0.05
 
 
 def share_shrunk_away(records: Sequence[Record], framing: Framing) -> float:
@@ -31,6 +35,41 @@ def share_shrunk_away(records: Sequence[Record], framing: Framing) -> float:
             lost.append(((boxes[:, 2:] - boxes[:, :2]) * zoom).min(axis=1) < SMALL_SIDE)
     objects = sum(int((~record.truth.crowd).sum()) for record in records)
     return int(np.concatenate(lost).sum()) / max(1, objects)
+
+
+def share_larger_than_tiles(records: Sequence[Record], framing: Framing) -> float:
+    """The share of the objects that no tile shows whole."""
+    sides, views = _tiled_sides(records, framing, framing.tile_size or framing.size)
+    return _mean(sides > views)
+
+
+def best_tile(records: Sequence[Record], framing: Framing) -> Size | None:
+    """The tile at which the fewest objects are too large or too thin, or None if no tile helps."""
+
+    def lost(tile: Size) -> float:
+        sides, views = _tiled_sides(records, framing, tile)
+        return _mean((sides > views) | (sides / views * framing.size[::-1] < SMALL_SIDE))
+
+    tiles = [(round(zoom * framing.size[0]), round(zoom * framing.size[1])) for zoom in _ZOOMS]
+    losses = [lost(tile) for tile in tiles]
+    # The finest that is nearly as good as any.
+    tile = next(t for t, loss in zip(tiles, losses, strict=True) if loss <= min(losses) + _SLACK)
+    return tile if lost(tile) < lost((_ENDLESS, _ENDLESS)) else None
+
+
+def _tiled_sides(records: Sequence[Record], framing: Framing, tile: Size) -> tuple[Array, Array]:
+    """Each object's width and height, and those of the view that it is seen in."""
+    framing, sides, views = replace(framing, tiled=True, tile_size=tile), [], []
+    for record in records:
+        size = (record.height, record.width)
+        boxes = record.training_objects()[0]
+        sides.append((boxes[:, 2:] - boxes[:, :2]) * size[::-1])
+        views.append(np.broadcast_to(framing.view_of(size)[::-1], sides[-1].shape))
+    return np.concatenate(sides), np.concatenate(views)
+
+
+def _mean(either_side: Array) -> float:
+    return float(either_side.any(axis=1).sum() / max(1, len(either_side)))
 
 
 def typical_view(records: Sequence[Record], framing: Framing) -> Size:

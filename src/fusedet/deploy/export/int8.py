@@ -3,6 +3,7 @@
 import copy
 import logging
 import tempfile
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,13 @@ from fusedet.deploy.export import onnx_file
 _LAYERS = ("Conv", "Gemm")
 # Those between the convolutions, which would otherwise go to float32 and back.
 _OPERATORS = [*_LAYERS, "Add", "Relu", "Clip", "MaxPool", "Concat", "Resize"]
+# It has no zero points and no int32 biases, and each reader quantises its own input.
+_AS_TENSORRT_TAKES_IT = {
+    "ActivationSymmetric": True,
+    "WeightSymmetric": True,
+    "QuantizeBias": False,
+    "DedicatedQDQPair": True,
+}
 
 
 class _Calibration(quantization.CalibrationDataReader):
@@ -139,17 +147,35 @@ class Quantiser:
                 per_channel=True,
                 reduce_range=True,  # Without VNNI, x86 sums pairs of products in 16 bits.
                 weight_qType=quantization.QuantType.QInt8,
-                activation_qType=quantization.QuantType.QUInt8,
+                activation_qType=quantization.QuantType.QInt8,
                 tensors_range=copy.deepcopy(self._ranges),  # It narrows those before a ReLU.
                 nodes_to_quantize=list(nodes),
                 nodes_to_exclude=[],
                 op_types_to_quantize=_OPERATORS,
-                extra_options={},
+                extra_options=_AS_TENSORRT_TAKES_IT,
             )
             quantiser.quantize_model()
             quantiser.model.topological_sort()
         result: onnx.ModelProto = quantiser.model.model
+        _keep_pairs_apart(result.graph)
         return result
+
+
+def _keep_pairs_apart(graph: onnx.GraphProto) -> None:
+    """Gives each further Q and DQ pair of one tensor a scale that is a millionth larger.
+
+    ONNX Runtime would merge equal pairs, and on x86 then runs their readers in float32.
+    """
+    values = {tensor.name: tensor for tensor in graph.initializer}
+    readers = {node.input[0]: node for node in graph.node if node.op_type == "DequantizeLinear"}
+    seen: Counter[str] = Counter()
+    for node in graph.node:
+        if node.op_type == "QuantizeLinear":
+            if earlier := seen[node.input[0]]:
+                scale = onnx.numpy_helper.to_array(values[node.input[1]]) * (1 + 1e-6 * earlier)
+                node.input[1] = readers[node.output[0]].input[1] = f"{node.output[0]}_scale"
+                graph.initializer.append(onnx.numpy_helper.from_array(scale, node.input[1]))
+            seen[node.input[0]] += 1
 
 
 def _inner_nodes(graph: onnx.GraphProto) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusedet.deploy.export.any_size import AnySize, Results, Views, example_images
 from fusedet.deploy.export.module import ExportModule
 from fusedet.detection.boxes import iou
 
@@ -32,7 +33,18 @@ def survivors(boxes: Tensor, scores: Tensor, nms_iou: float) -> Tensor:
 
 
 def serialise(module: ExportModule, metadata: Mapping[str, Any]) -> bytes:
-    program, file = module.traced(), io.BytesIO()
+    return _saved(module.traced(), metadata)
+
+
+def any_size(content: bytes, views: Views, results: Results, metadata: Mapping[str, Any]) -> bytes:
+    """The file between `views` and `results`. All tiles run at once."""
+    module = AnySize(views, torch.export.load(io.BytesIO(content)).module(), results)
+    images, free = example_images(views.framing)
+    return _saved(torch.export.export(module, (images,), dynamic_shapes=(free,)), metadata)
+
+
+def _saved(program: torch.export.ExportedProgram, metadata: Mapping[str, Any]) -> bytes:
+    program.example_inputs, file = None, io.BytesIO()  # They can be larger than the weights.
     for graph_module in program.graph_module.modules():
         for node in graph_module.graph.nodes:
             node.meta.pop("stack_trace", None)  # which names this machine's folders

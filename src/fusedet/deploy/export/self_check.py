@@ -12,8 +12,9 @@ from torch import Tensor
 
 from fusedet import ops
 from fusedet.data.images import DecodedImage
+from fusedet.data.loading.framing import Framing
 from fusedet.data.loading.render import to_pictures
-from fusedet.deploy.export.module import dense_outputs
+from fusedet.deploy.export.module import dense_outputs, to_half
 from fusedet.deploy.predictor import Predictor
 from fusedet.detection import Detections, Postprocess
 from fusedet.detection.boxes import iou
@@ -24,7 +25,11 @@ from fusedet.models import Detector
 BATCH_SIZES = (1, 3)
 # Times the checkpoint's own float32 error. Runtimes fold norms and sum in other orders.
 _ALLOWANCE = 32
+# In float16 the roundings that all share outweigh those differences.
+_HALF_ALLOWANCE = 4
 _IOU_SLACK = 0.01
+# A last bit of the resized image can move an int8 or a float16 value by a whole step.
+_BEST_SCORE_SLACK = 0.05
 
 
 class MismatchError(Exception):
@@ -66,6 +71,7 @@ def check(
     predictor: Predictor,
     images: Sequence[DecodedImage],
     nms: bool,
+    half: bool = False,
 ) -> Agreement:
     """Runs the images at each of `BATCH_SIZES`, and raises a `MismatchError` where they differ."""
     model: Any = predictor.model
@@ -75,8 +81,14 @@ def check(
         normalised = predictor.rendered([DecodedImage(image.numpy(), size) for image in pixels])
         expected = dense_outputs(model, normalised)
         exact = dense_outputs(copy.deepcopy(model).double(), normalised.double())
-    names = ["boxes", "scores"][-len(expected) :]
-    agreement = Agreement(dict(zip(names, map(_tolerance, expected, exact), strict=True)))
+        tolerances = [*map(_tolerance, expected, exact)]
+        if half:
+            to_half(halved := copy.deepcopy(model))
+            pairs = zip(dense_outputs(halved, normalised.half()), exact, tolerances, strict=True)
+            tolerances = [_HALF_ALLOWANCE * float((a - b).abs().max()) + t for a, b, t in pairs]
+            if not np.isfinite(tolerances).all():
+                raise MismatchError("its activations overflow float16, so use precision=float32")
+    agreement = Agreement(dict(zip(["boxes", "scores"][-len(expected) :], tolerances, strict=True)))
     for rows in torch.arange(len(images)).split(list(BATCH_SIZES)):
         outputs = run(pixels[rows].permute(0, 3, 1, 2).contiguous() / 255)
         wanted = [output[rows] for output in expected]
@@ -88,6 +100,24 @@ def check(
         except MismatchError as error:
             raise MismatchError(f"at batch size {len(rows)}, {error}") from error
     return agreement
+
+
+@torch.no_grad()
+def check_any_size(
+    run: Callable[[Tensor], Sequence[Tensor]],
+    expected_of: Callable[[Tensor], Sequence[Tensor]],
+    framing: Framing,
+) -> None:
+    """Raises a `MismatchError` unless a file resizes, and tiles, at a size that was not traced."""
+    height, width = framing.tile_size if framing.tiled and framing.tile_size else framing.size
+    picture = generated_images((height + 5, 3 * width // 2))[0].pixels
+    images = torch.tensor(picture).permute(2, 0, 1)[None].contiguous() / 255
+    outputs, wanted = run(images), expected_of(images)
+    if [t.shape for t in outputs] != [t.shape for t in wanted]:
+        raise MismatchError("at another image size, its outputs have other shapes")
+    scores = min(1, len(wanted) - 1)
+    if not abs(outputs[scores].max() - wanted[scores].max()) <= _BEST_SCORE_SLACK:
+        raise MismatchError("at another image size, it gives other scores")
 
 
 def _tolerance(single: Tensor, double: Tensor) -> float:

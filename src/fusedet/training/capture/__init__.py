@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fusedet.cuda_graphs import Recorder, raise_if_broken, recorder_for
 from fusedet.data.loading.batches import Batch
 from fusedet.data.loading.transfer import to_device
 from fusedet.errors import UserError, first_line
 from fusedet.ops.switch import may_fall_back
-from fusedet.training.capture.recorder import Recorder, recorder_for
 from fusedet.training.capture.replay_check import WrongReplayError, record_and_check
 from fusedet.training.capture.static_batch import fits, room_for_pixels
 from fusedet.training.capture.step_graph import Losses, StepGraph, with_total
@@ -105,7 +105,7 @@ class CapturedStep:
                 ) from None
             self._give_up(str(error))
         except RuntimeError as error:
-            _raise_if_broken(batch.sources.pixels.device, error)
+            raise_if_broken(batch.sources.pixels.device, error)
             self._give_up(f"cannot be captured as a CUDA graph ({first_line(error)})")
         return None
 
@@ -116,15 +116,6 @@ class CapturedStep:
             "warning off.",
             problem,
         )
-
-
-def _raise_if_broken(device: torch.device, error: RuntimeError) -> None:
-    """Re-raises a device fault, which unlike a refused capture would come back later."""
-    # CUDA numbers the errors of stream capture from 900 to 908.
-    if isinstance(error, torch.AcceleratorError) and not 900 <= error.error_code <= 908:  # type: ignore[attr-defined]
-        raise error
-    if device.type == "cuda":  # cuDNN and our kernels report one as a plain RuntimeError.
-        torch.cuda.synchronize(device)
 
 
 class _ObjectiveModule(nn.Module):

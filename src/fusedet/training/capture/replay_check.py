@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
+from fusedet.cuda_graphs import Action
 from fusedet.data.loading.batches import Batch
 from fusedet.detection import Targets
-from fusedet.training.capture.recorder import Action
 from fusedet.training.capture.step_graph import Outputs, StepGraph
 
 Results = Mapping[str, Tensor]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusedet.cuda_graphs import Action, Recorder
 from fusedet.data.loading.batches import Batch
 from fusedet.ops.first_order import first_order_only
-from fusedet.training.capture.recorder import Action, Recorder
 from fusedet.training.capture.static_batch import StaticBatch
 from fusedet.training.update import WeightUpdate
 

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -23,8 +23,9 @@ def _no_cut() -> None:
 class Recorder:
     """Records functions as CUDA graphs that share their memory, and so must run one at a time."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, strict: bool = True) -> None:
+        """A `strict` one first tries whether a function waits, which affects every thread."""
+        self._device, self._strict = device, strict
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -47,7 +48,8 @@ class Recorder:
             with TRANSFER_LOCK, torch.cuda.stream(self._stream):
                 for _ in range(_WARM_UP_CALLS - 1):
                     function(_no_cut)
-                with _waiting_forbidden():  # A failure is harmless here, unlike during capture.
+                # A failure is harmless here, unlike during capture.
+                with _waiting_forbidden() if self._strict else nullcontext():
                     function(_no_cut)
                 return self._capture(function)
         finally:
@@ -70,8 +72,17 @@ class Recorder:
             return function(cut), [graph.replay for graph in graphs]
 
 
-def recorder_for(device: torch.device) -> Recorder | None:
-    return Recorder(device) if device.type == "cuda" else None
+def recorder_for(device: torch.device, strict: bool = True) -> Recorder | None:
+    return Recorder(device, strict) if device.type == "cuda" else None
+
+
+def raise_if_broken(device: torch.device, error: RuntimeError) -> None:
+    """Re-raises a device fault, which unlike a refused capture would come back later."""
+    # CUDA numbers the errors of stream capture from 900 to 908.
+    if isinstance(error, torch.AcceleratorError) and not 900 <= error.error_code <= 908:  # type: ignore[attr-defined]
+        raise error
+    if device.type == "cuda":  # cuDNN and our kernels report one as a plain RuntimeError.
+        torch.cuda.synchronize(device)
 
 
 @contextmanager
