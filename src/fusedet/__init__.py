@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from fusedet.deploy import load
     from fusedet.passes import fuse
 
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 __all__ = ["evaluate", "export", "fuse", "load", "train"]
 
 _HOMES = {"fuse": "passes", "load": "deploy", "train": "api", "evaluate": "api", "export": "api"}

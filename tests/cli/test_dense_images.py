@@ -10,7 +10,8 @@ from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.models import Detector
 from tests.cli.conftest import fusedet, metrics_of, train
 from tests.data.files import coco_json, image, write
-from tests.deploy.checkpoints import TRAINED
+from tests.deploy.checkpoints import TRAINED, edited
+from tests.deploy.videos import video
 
 DATA = ("data=folder", "data.root=data")
 CELLS = [(x, y, x + 4, y + 3) for x in range(0, 100, 4) for y in range(0, 36, 3)]
@@ -58,9 +59,22 @@ def test_eval_raises_a_released_checkpoints(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("extra", "found"), [(DATA, 300), (["source=data/val"], 200)], ids=["labelled", "unlabelled"]
+    ("extra", "found"),
+    [
+        (DATA, 300),
+        (["source=data/val"], 300),
+        (["source=data/val", "model.postprocess.candidates_per_class=250"], 250),
+        (["source=data/val", "model.postprocess.max_detections=220"], 220),
+    ],
+    ids=["labelled", "unlabelled", "candidates", "detections"],
 )
-def test_predict_raises_them_or_says_that_they_were_reached(tmp_path, capsys, extra, found):
+def test_predict_raises_them_unless_the_user_set_them(tmp_path, capsys, extra, found):
     fusedet("predict", f"ckpt={TRAINED}", *extra, "draw=false", "device=cpu", "run_dir=out")
     assert len(json.loads((tmp_path / "out" / "predictions.json").read_text())) == found
-    assert ("reached model.postprocess.max_detections" in capsys.readouterr().out) == (found < 300)
+    assert ("reached model.postprocess." in capsys.readouterr().out) == (found < 300)
+
+
+def test_tiles_and_videos_lose_nothing_at_the_caps(tmp_path):
+    detector = load(edited(tmp_path / "a.ckpt", tile_size=[50, 100]), "cpu")
+    assert len(detector.predict("data/val/val.png", tile=True).scores) == 300
+    assert [len(found.scores) for found in detector.stream(video(tmp_path / "a.mp4"))] == [300] * 3

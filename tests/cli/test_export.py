@@ -20,11 +20,11 @@ from tests.cli.conftest import fusedet, metrics_of
 from tests.cli.test_eval import evaluate, shapes_folder
 from tests.cli.test_predict import read
 from tests.deploy.checkpoints import TINY_CLASSIFIER, TRAINED, edited, untrained
-from tests.programs import REPOSITORY, run_python
+from tests.deploy.test_any_size import untraced
+from tests.programs import REPOSITORY, run, run_python
 
-IN_PYTHON, IN_A_LOOP, OPEN_ONNX, OPEN_PT2, DETECT = re.findall(
-    r"```python\n(.*?)```", (REPOSITORY / "docs" / "deploy.md").read_text(), re.DOTALL
-)
+BLOCKS = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs" / "export.md").read_text(), re.S)
+OPEN_ONNX, OPEN_PT2, DETECT = BLOCKS
 
 
 def run_without(packages, *lines, cwd):
@@ -49,13 +49,10 @@ def test_the_manuals_lines_agree_with_predict_on_real_photos(tmp_path, shared_da
     if onnx:
         fusedet("export", f"ckpt={ckpt}", "run_dir=.out")
         exec(OPEN_ONNX.replace("model.onnx", ".out/model.onnx"), scope)
-    else:  # The model itself stands in for the file, since an export takes long.
-        mean, std = torch.tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
+    else:  # An export takes long.
         scope["meta"] = metadata_of(detector, ExportModule(detector, None))
-        scope["run"] = lambda images: [
-            column.detach().numpy()[None]
-            for column in detector.model.infer((torch.tensor(images) - mean) / std)[0]
-        ]
+        module = untraced(detector)
+        scope["run"] = lambda images: [column.numpy() for column in module(torch.tensor(images))]
     exec(DETECT.removesuffix('print(detect("photo.jpg"))\n'), scope)
     paths = [min(shared_data.glob(f"{name}/**/*.jpg")) for name in ("chess_sample", "aquarium")]
     exif = Image.Exif()
@@ -63,7 +60,7 @@ def test_the_manuals_lines_agree_with_predict_on_real_photos(tmp_path, shared_da
     Image.open(paths[0]).crop((0, 300, 2048, 700)).save("sideways.jpg", exif=exif)
     Image.open(paths[1]).resize((50, 150)).save("small.png")
     for path in (*paths, "sideways.jpg", "small.png"):
-        boxes, scores, _ = detector.predict(path, 0.1)
+        boxes, scores, _ = detector.predict(Image.open(path), 0.1)
         found = scope["detect"](path, 0.1)
         assert [score for _, score, _ in found] == pytest.approx(scores.tolist(), abs=0.002)
         assert found[0][2] == pytest.approx(boxes[0].tolist(), abs=0.5)
@@ -106,7 +103,7 @@ def test_onnxruntime_alone_gives_the_checkpoints_map(tmp_path, trained, capsys):
 
 
 @pytest.mark.slow
-def test_torch_alone_runs_a_letterboxed_pt2_at_any_batch_size(tmp_path, trained, capsys):
+def test_torch_alone_runs_a_letterboxed_pt2_at_any_batch_size(tmp_path, trained):
     names, source = ["größe", "$x$", "[b]"], read_checkpoint(trained).path
     ckpt = edited(tmp_path / "best.ckpt", names, source, resize="letterbox")
     fusedet("export", f"ckpt={ckpt}", "format=pt2", "run_dir=out")
@@ -118,18 +115,12 @@ def test_torch_alone_runs_a_letterboxed_pt2_at_any_batch_size(tmp_path, trained,
     classes, shapes, best = run_without(["fusedet", "torchvision"], *lines, cwd=tmp_path)
     assert classes == names
     assert shapes == [[n, 200, 4] for n in (1, 2, 7)]
-
-    capsys.readouterr()
-    exec(IN_PYTHON, {})
-    assert capsys.readouterr().out.startswith(best[0])
     assert_near_the_best(best, load(ckpt, "cpu"), "photo.jpg")
-    exec(IN_PYTHON + IN_A_LOOP, scope := {})
-    assert scope["found"][0].scores[0] == pytest.approx(best[1], abs=0.03)
 
 
 @pytest.mark.slow
 def test_without_nms_and_at_another_size(tmp_path):
-    settings = ("nms=false", "data.image_size=[72,96]")
+    settings = ("nms=false", "any_size=false", "data.image_size=[72,96]")
     fusedet("export", f"ckpt={TRAINED}", *settings, "run_dir=out")
     session = onnxruntime.InferenceSession(tmp_path / "out" / "model.onnx")
     anchors = len(load(TRAINED, "cpu").model(torch.zeros(1, 3, 72, 96)).anchors)
@@ -140,13 +131,31 @@ def test_without_nms_and_at_another_size(tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_a_classifier_gives_probabilities(tmp_path):
     ckpt = untrained(tmp_path / "a.ckpt", *TINY_CLASSIFIER)
     fusedet("export", f"ckpt={ckpt}", "format=pt2", "run_dir=out")
-    images = torch.randint(256, (5, 3, 64, 64)) / 255
+    images = torch.randint(256, (5, 3, 50, 81)) / 255
     (scores,) = pt2_file.runner((tmp_path / "out" / "model.pt2").read_bytes())(images)
     for row, expected in zip(scores, load(ckpt, "cpu").predict(images), strict=True):
         torch.testing.assert_close(row[expected.labels], expected.scores)
+
+
+@pytest.mark.slow
+def test_exporting_needs_no_compiler(tmp_path):
+    environment = {"CXX": "false", "FUSEDET_CACHE": tmp_path / "cache"}
+    done = run(
+        sys.executable,
+        "-m",
+        "fusedet",
+        "export",
+        f"ckpt={TRAINED}",
+        "run_dir=out",
+        cwd=tmp_path,
+        **environment,
+    )
+    assert (tmp_path / "out" / "model.onnx").is_file()
+    assert "compil" not in (done.stdout + done.stderr).replace(str(tmp_path), "")
 
 
 def test_a_model_that_differs_is_not_written(refused, monkeypatch):

@@ -27,9 +27,10 @@ def report():
     return json.loads(Path("out/int8.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_file_is_int8_and_scores_what_the_table_says(capsys):
     handlers, keys = list(logging.root.handlers), (f"+{k}={v}" for k, v in SHAPES.items())
-    fusedet("export", f"ckpt={TRAINED}", "precision=int8", *keys, "run_dir=out")
+    fusedet("export", f"ckpt={TRAINED}", "precision=int8", "any_size=false", *keys, "run_dir=out")
     figures, printed = report(), capsys.readouterr().out
     plain, small = figures["float32"], figures["int8"]
     assert plain["map"] == pytest.approx(api.evaluate(TRAINED, overrides=SHAPES)["map"], abs=1e-3)
@@ -139,6 +140,6 @@ def test_mistakes_stop_it_before_any_work(refused):
     arguments = ("export", f"ckpt={TRAINED}", "precision=int8")
     refused("precision=int8 is for ONNX", *arguments, "format=pt2")
     refused("calibration_images=0", *arguments, "calibration_images=0")
-    refused("it must be 'float32' or 'int8'", *arguments, "precision=fp16")
+    refused("it must be 'float32', 'float16' or 'int8'", *arguments, "precision=fp16")
     moved = edited("a.ckpt", kind="folder", root="/gone")
     refused("calibrates on train .* data=PATH .*/gone", *arguments, f"ckpt={moved}")

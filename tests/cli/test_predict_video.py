@@ -124,6 +124,7 @@ def test_a_classifier_gives_each_frames_class(tmp_path):
         (["source=cut.mp4"], "cut.mp4 cannot be decoded.*no index"),
         (["source=cut.mp4", "every=0"], "every=0"),
         (["source=a.png", "every=2"], "every=2 is for videos"),
+        (["source=a.png", "track=true"], "track is for videos"),
         (["source=*", "labels=yolo"], "one kind at a time"),
     ],
 )
@@ -136,8 +137,8 @@ def test_a_mistake_writes_nothing(refused, tmp_path, overrides, message):
 def test_without_pyav_it_names_the_extra(refused, tmp_path, monkeypatch):
     video(tmp_path / "a.mp4")
     monkeypatch.setitem(sys.modules, "av", None)
-    for name in ("fusedet.deploy.video", "fusedet.commands.predict_video"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
+    for name in ("deploy.video", "deploy.live", "deploy.streaming", "commands.predict_video"):
+        monkeypatch.delitem(sys.modules, f"fusedet.{name}", raising=False)
     refused(r"pip install '\.\[video\]'", "predict", f"ckpt={TRAINED}", "source=a.mp4")
 
 

@@ -1,4 +1,5 @@
 import csv
+import itertools
 import json
 import os
 import shutil
@@ -13,10 +14,11 @@ import yaml
 from PIL import ExifTags, Image
 
 import fusedet
-from fusedet.commands.prelabel import LabelWriter, uncertainty
+from fusedet.commands.prelabel import uncertainty
 from fusedet.data import read_folder
 from fusedet.data.reading.folder import SplitFiles
 from fusedet.data.records import SPLITS
+from fusedet.deploy import Predictor
 from fusedet.errors import UserError
 from tests.cli.conftest import fusedet as shell
 from tests.cli.conftest import metrics_of
@@ -175,14 +177,15 @@ def test_no_coco_category_has_the_id_0(tmp_path, own, written):
 def test_sigterm_keeps_the_labels_so_far_and_marks_them(tmp_path, monkeypatch, format):
     for name in "abc":
         Image.fromarray(scene(0)).save(image(tmp_path / "in" / f"{name}.png"))
-    add = LabelWriter.add
+    infer, batches = Predictor.infer, itertools.count()
 
-    def stopping(self, name, *rest):
-        if name == "b.png":
-            signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
-        add(self, name, *rest)
+    def stopping(*arguments):
+        if next(batches) == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return infer(*arguments)
 
-    monkeypatch.setattr(LabelWriter, "add", stopping)
+    monkeypatch.setattr(Predictor, "images_at_once", lambda *_: 1)
+    monkeypatch.setattr(Predictor, "infer", stopping)
     with pytest.raises(SystemExit, match="143"):
         command(TRAINED, source="in", labels=format, score_threshold=0.05)
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL

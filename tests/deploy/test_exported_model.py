@@ -22,8 +22,9 @@ SHAPES = DataConfig(**read_checkpoint(TRAINED).config["data"]).shapes
 @pytest.mark.parametrize(
     ("format_", "settings"),
     [
-        ("onnx", {}),
-        ("pt2", AGNOSTIC),
+        ("onnx", {"any_size": False}),
+        pytest.param("onnx", {}, marks=pytest.mark.slow),
+        pytest.param("pt2", AGNOSTIC, marks=pytest.mark.slow),
         pytest.param("pt2", {"nms": False} | AGNOSTIC, marks=pytest.mark.slow),
         pytest.param("pt2", {}, marks=pytest.mark.slow),
         pytest.param("onnx", AGNOSTIC, marks=pytest.mark.slow),
@@ -36,7 +37,7 @@ def test_it_scores_and_predicts_as_its_checkpoint(tmp_path, format_, settings):
         fusedet.export(TRAINED, format_, tmp_path / "out", overrides=settings),
         SHAPES.folder(),
     )
-    own = {key: value for key, value in settings.items() if key != "nms"}
+    own = {key: value for key, value in settings.items() if key not in ("nms", "any_size")}
     expected = fusedet.evaluate(TRAINED, folder, overrides=own)
     shell(
         "eval",

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 
 import fusedet
+from fusedet.bench.measuring import peak_bytes
 from fusedet.data import read_folder
 from fusedet.data.shapes import Shapes
 from fusedet.deploy.tiling import merge_tiles, tile_windows
@@ -58,6 +59,27 @@ def test_neighbours_on_a_seam_stay_apart_and_so_do_classes():
     assert merged([]).boxes.shape == (0, 4)
 
 
+@pytest.mark.parametrize("falling", [False, True])
+def test_a_slanted_object_gets_one_box_across_seams(falling):
+    along = torch.linspace(0, 1, 2001, dtype=torch.float64)[:, None]
+    line = torch.tensor([30, 50]) + torch.cat((500 * along, 300 * (along - 1.0 * falling).abs()), 1)
+    points, windows, found = torch.cat((line, line + 6)), tile_windows(SIZE, TILE), []
+    for window in windows:
+        seen = points[((points >= window[:2]) & (points <= window[2:])).all(dim=1)] - window[:2]
+        boxes = torch.cat(seen.aminmax(dim=0))[None] if len(seen) else points.new_zeros(0, 4)
+        found.append(Detections(boxes, torch.ones(len(boxes)) / 2, torch.zeros(len(boxes)).long()))
+    boxes = merge_tiles(found, windows, SIZE, Postprocess()).boxes
+    assert boxes.tolist() == [pytest.approx([30, 50, 536, 356], abs=1)]
+
+
+def test_merging_takes_no_memory_for_all_pairs():
+    windows, corners = tile_windows(SIZE, TILE), torch.rand(300, 2).double() * 90
+    own = Detections(torch.cat((corners, corners + 3), 1), torch.rand(300), torch.arange(300) % 3)
+    cpu = torch.device("cpu")
+    peak = peak_bytes(lambda: merge_tiles([own] * len(windows), windows, SIZE, Postprocess()), cpu)
+    assert peak < (300 * len(windows)) ** 2 / 4
+
+
 @pytest.fixture(scope="module")
 def shapes():
     return read_folder(str(Shapes(train=9, val=6, test=5).folder()))
@@ -91,6 +113,13 @@ def test_classes_are_chosen_in_tiles_too(detector, shapes):
     labels = detector.predict(image, 0.01, tile=True).labels
     assert len(labels.unique()) > 1
     assert detector.predict(image, 0.01, classes=[1], tile=True).labels.unique().tolist() == [1]
+
+
+def test_tiles_run_a_few_at_a_time(detector, monkeypatch):
+    sizes, forward = [], detector.model.forward
+    monkeypatch.setattr(detector.model, "forward", lambda x: sizes.append(len(x)) or forward(x))
+    detector.predict(np.zeros((2, 400, 400, 3), np.uint8), tile=True)
+    assert max(sizes) <= 8 < sum(sizes) / 2
 
 
 def test_mistakes_are_named(detector, tmp_path):

@@ -17,7 +17,9 @@ def scene(number, size=SIZE):
     return np.asarray(picture.resize(size[::-1]))
 
 
-def video(path, times=(0, 40, 80), size=SIZE, turn=0, mirrored=False, aspect=1, **options):
+def video(
+    path, times=(0, 40, 80), size=SIZE, turn=0, mirrored=False, aspect=1, scene=scene, **options
+):
     """A scene at each of the `times` in milliseconds, stored so that a player has to `turn` it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path.absolute()), "w", options=options) as file:

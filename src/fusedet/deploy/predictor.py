@@ -37,7 +37,7 @@ from fusedet.settings import Fraction, Settings, checked
 log = logging.getLogger(__name__)
 
 NEAR_MISS = 0.5
-"""Boxes down to this share of the threshold keep a track alive, and make an image uncertain."""
+"""Boxes down to this share of the threshold make an image uncertain."""
 RECONNECT_SECONDS = 30.0
 
 

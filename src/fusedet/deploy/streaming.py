@@ -56,7 +56,7 @@ class FrameStream:
         make_tracker = check_tracking(predictor) if track else None
         self.video = _opened(source, predictor, reconnect_seconds)
         rate = float(self.video.rate) / every
-        self._tracker = make_tracker(score_threshold, rate) if make_tracker else None
+        self._tracker = make_tracker(rate) if make_tracker else None
         self._batches: Generator[list[tuple[VideoFrame, DecodedImage]], None, None] | None = None
 
     @property
@@ -75,8 +75,8 @@ class FrameStream:
         is_live = self.video.is_live
         self._batches = batched(decoded, 1 if is_live else self._batch_size)
         self._batches = self._batches if is_live else read_ahead(self._batches)
-        lowest, widened = self._threshold, near_misses or self._tracker is not None
-        if widened:
+        lowest = self._threshold
+        if near_misses:
             lowest = self._predictor.near_miss_threshold(lowest)
         with closing(self._batches):
             for batch in self._batches:
@@ -84,7 +84,7 @@ class FrameStream:
                 results: list[Any] = self._predictor.infer([image for _, image in batch], lowest)
                 self.model_seconds += time.perf_counter() - started
                 yield [
-                    self._result(*each, found, widened)
+                    self._result(*each, found, near_misses)
                     for each, found in zip(batch, results, strict=True)
                 ]
 
@@ -94,12 +94,10 @@ class FrameStream:
         self.video.close()
 
     def _result(
-        self, frame: VideoFrame, image: DecodedImage, found: Any, widened: bool
+        self, frame: VideoFrame, image: DecodedImage, found: Any, near_misses: bool
     ) -> FrameResult:
-        ids = None
-        if self._tracker is not None:
-            ids = self._tracker.update(found, frame.time)[found.scores > self._threshold]
-        kept = above(found, self._threshold) if widened else found
+        kept = above(found, self._threshold) if near_misses else found
+        ids = self._tracker.update(kept, frame.time) if self._tracker else None
         return FrameResult(frame, image, kept, ids, found)
 
     def _decoded(self, frame: VideoFrame) -> DecodedImage:

@@ -11,7 +11,7 @@ from fusedet.errors import UserError, first_line
 
 try:
     import supervision
-    from trackers import BIoU, ByteTrackTracker
+    from trackers import BIoU, OCSORTTracker
 except ModuleNotFoundError as error:
     raise UserError(f"track needs the package {error.name}. Run: pip install '.[track]'") from error
 except ImportError as error:  # OpenCV's usual build wants a screen's libraries.
@@ -22,35 +22,36 @@ except ImportError as error:  # OpenCV's usual build wants a screen's libraries.
 
 NO_ID = -1
 
-# A false box seldom lasts this many frames.
-_FRAMES_TO_CONFIRM = 3
+# A false box seldom comes back this often.
+_MATCHES_TO_CONFIRM = 3
 _SECONDS_UNSEEN = 1.0
 # Boxes are compared as this much wider, so that small or fast ones still overlap their last place.
-_BUFFER = 0.3
+_BUFFER, _LEAST_IOU = 0.5, 0.1
 
 
 class Tracker:
-    """ByteTrack over all classes at once, so that an object keeps its identity if its label flips.
+    """OC-SORT over all classes at once, so that an object keeps its identity if its label flips.
+
+    A box shrinks as its object is covered, which misleads a Kalman filter. Unlike ByteTrack,
+    OC-SORT also looks where the object was last seen.
 
     Args:
-        score_threshold: A box above it may start a track. A weaker one can only continue one.
         frame_rate: How many frames a second it is usually given.
     """
 
-    def __init__(self, score_threshold: float, frame_rate: float) -> None:
-        least = float(np.nextafter(np.float32(score_threshold), np.float32(2)))
-        unseen = max(_SECONDS_UNSEEN, _FRAMES_TO_CONFIRM / frame_rate)
-        self._tracker = ByteTrackTracker(
+    def __init__(self, frame_rate: float) -> None:
+        unseen = max(_SECONDS_UNSEEN, _MATCHES_TO_CONFIRM / frame_rate)
+        self._tracker = OCSORTTracker(
             lost_track_buffer=round(30 * unseen),  # It counts thirtieths of a second.
             frame_rate=frame_rate,
-            track_activation_threshold=least,
-            high_conf_det_threshold=least,
-            minimum_consecutive_frames=_FRAMES_TO_CONFIRM,
+            minimum_consecutive_frames=1,  # More would hide an identity after each missed frame.
+            minimum_iou_threshold=_LEAST_IOU,
+            high_conf_det_threshold=0,
             iou=BIoU(_BUFFER),
         )
-        self._threshold = score_threshold
+        self._matches: Counter[int] = Counter()
         self._votes: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
-        """For each track that is alive, the sum of each label's scores."""
+        """For each confirmed track that is alive, the sum of each label's scores."""
         self._ended: Counter[int] = Counter()
 
     def update(self, found: Detections, time: float) -> Tensor:
@@ -58,14 +59,16 @@ class Tracker:
         boxes, scores, labels = (column.numpy() for column in found)
         # It gives the boxes back in another order, so their rows go along as their classes.
         given = supervision.Detections(boxes, confidence=scores, class_id=np.arange(len(scores)))
-        tracked = self._tracker.update(given, timestamp=time)
-        ids = np.full(len(scores), NO_ID)
-        ids[tracked.class_id] = tracked.tracker_id
-        for row in np.flatnonzero((ids != NO_ID) & (scores > self._threshold)):
-            self._votes[int(ids[row])][int(labels[row])] += float(scores[row])
+        tracked, ids = self._tracker.update(given, timestamp=time), np.full(len(scores), NO_ID)
+        for row, track in zip(tracked.class_id, tracked.tracker_id.tolist(), strict=True):
+            self._matches[track] += track != NO_ID
+            if self._matches[track] >= _MATCHES_TO_CONFIRM:
+                ids[row] = track
+                self._votes[track][int(labels[row])] += float(scores[row])
         alive = np.asarray(self._tracker.tracked_objects.tracker_id).tolist()
-        for ended in self._votes.keys() - alive:
-            self._ended[_winner(self._votes.pop(ended))] += 1
+        for ended in self._matches.keys() - alive:
+            if self._matches.pop(ended) >= _MATCHES_TO_CONFIRM:
+                self._ended[_winner(self._votes.pop(ended))] += 1
         return torch.from_numpy(ids)
 
     def counts(self) -> Counter[int]:
