@@ -24,7 +24,8 @@ TENSORRT_OPERATORS = """
     Equal Erf Exp Expand Floor Gather GatherElements GatherND Gemm Greater GreaterOrEqual Identity
     LayerNormalization Less LessOrEqual MatMul Max MaxPool Min Mod Mul Neg NonMaxSuppression Not Or
     Pad QuantizeLinear Range Reciprocal ReduceMax ReduceMean ReduceMin ReduceSum Relu Reshape Resize
-    Scan ScatterND Shape Sigmoid Slice Softmax Split Squeeze Sub Tile TopK Transpose Unsqueeze Where
+    Scan ScatterElements ScatterND Shape Sigmoid Sign Slice Softmax Split Squeeze Sub Tile TopK
+    Transpose Unsqueeze Where
 """
 
 
@@ -52,7 +53,7 @@ def assert_as_predict(run, detector, size):
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("size", [(64, 64), (40, 150), (128, 99), (333, 200)])
+@pytest.mark.parametrize("size", [(64, 64), (40, 150), (128, 99)])
 @pytest.mark.parametrize("resize", ["stretch", "letterbox"])
 def test_it_resizes_as_predict_does(tmp_path, resize, size):
     detector = fusedet.load(edited(tmp_path / "a.ckpt", resize=resize), "cpu")

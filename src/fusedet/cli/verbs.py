@@ -100,6 +100,7 @@ def evaluate(job: Job) -> float:
 def predict(job: Job) -> float:
     from fusedet.commands import predict as command
 
+    keep_freed_memory()
     run = command.predict(*job.for_checkpoint())
     if run.counts:
         columns = {"Found in all frames" if run.videos else "Found": run.counts}

@@ -30,8 +30,6 @@ from fusedet.detection.structures import PADDING_LABEL
 # Only a tile's best boxes are joined across seams, since that takes their square in memory.
 _JOINED_PER_TILE = 300
 _JOINING_ROUNDS = 8
-# Pillow rounds a half up, and float32 may fall just short of one.
-_HALF_UP = 0.5001
 
 
 class _Axis(NamedTuple):
@@ -89,20 +87,14 @@ class Views(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         axes = _axes(images, self.framing)
         x = self._tiles(images, *axes) if self.framing.tiled else images[None]
-        kept = []
-        # As when a file is read, a long side is first shrunk to twice the input's, in 8 bits.
-        for axis, side in zip(axes[::-1], self.framing.size[::-1], strict=True):
-            is_long = axis.view > int(SHRINK_ABOVE * side)
-            kept.append(length := torch.where(is_long, KEPT_DETAIL * side, axis.view))
-            x = _resampled(
-                x.transpose(3, 4), axis.view, _count_to(length) + 0.5, axis.view / length
-            )
-            x = ((255 * x + _HALF_UP).floor() / 255).where(is_long, x)
         is_padded = self.framing.resize == "letterbox"
         x = x - self.border if is_padded else x
-        for axis, side, length in zip(axes, self.framing.size, kept[::-1], strict=True):
+        for axis, side in zip(axes, self.framing.size, strict=True):
+            # As when a file is read, a long side is first shrunk to twice the input's.
+            kept = torch.where(axis.view > int(SHRINK_ABOVE * side), KEPT_DETAIL * side, axis.view)
+            x = _resampled(x, axis.view, _count_to(kept) + 0.5, axis.view / kept)
             places = torch.arange(side) + 0.5 - (side - axis.fitted) / 2
-            x = _resampled(x, length, places, length / axis.fitted).transpose(3, 4)
+            x = _resampled(x, kept, places, kept / axis.fitted).transpose(3, 4)
         return x + self.border if is_padded else x
 
     def _tiles(self, images: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
