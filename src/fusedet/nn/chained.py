@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
@@ -29,7 +28,7 @@ def chained(
     """Run pairs of a convolution and a `BatchNormAct2d` in turn, fused where possible.
 
     On the CPU's kernels all pairs form one operator, which writes only the convolutions' outputs
-    and the result. With gradients on, that needs ReLU between the pairs; otherwise each pair is an
+    and the result. That needs one activation between all pairs; otherwise each pair is an
     operator. Modules with hooks, or of other types, are called one by one.
 
     Args:
@@ -90,14 +89,14 @@ def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], projection: Sequence[Any]) 
     if not (usable and tensors.kernel_family(x) == "cpu" and use_kernels(x.device, "basic_block")):
         return False
     if has_global_hooks() or not all(
-        _is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in projection
+        is_plain(pair, ConvNormAct) and len(pair) == 2 for pair in projection
     ):
         return False
-    only_infers = not torch.is_grad_enabled() and getattr(layers[0][1], "act", None) == "relu6"
-    acts = [*["relu6" if only_infers else "relu"] * (len(layers) - 1), None, "identity"]
+    hidden_act = "relu6" if getattr(layers[0][1], "act", None) == "relu6" else "relu"
+    acts = [*[hidden_act] * (len(layers) - 1), None, "identity"]
     return all(
-        _is_plain(conv, ConvAct2d, DepthwiseConv2d)
-        and _is_plain(norm, BatchNormAct2d)
+        is_plain(conv, ConvAct2d, DepthwiseConv2d)
+        and is_plain(norm, BatchNormAct2d)
         and conv.bias is None
         and getattr(conv, "act", "identity") == "identity"
         and act in (None, norm.act)
@@ -105,7 +104,7 @@ def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], projection: Sequence[Any]) 
     )
 
 
-def _is_plain(module: nn.Module, *kinds: type) -> bool:
+def is_plain(module: nn.Module, *kinds: type) -> bool:
     return type(module) in kinds and not has_hooks(module)
 
 

@@ -5,12 +5,14 @@ from fusedet.ops.basic_block import ConvNorm, basic_block
 from fusedet.ops.batch_norm_act import batch_norm_act
 from fusedet.ops.batch_norm_relu_pool import batch_norm_relu_pool
 from fusedet.ops.conv2d import conv2d
+from fusedet.ops.convnext_block import ConvNeXtWeights, convnext_block
 from fusedet.ops.depthwise_conv2d import depthwise_conv2d
 from fusedet.ops.fixed_weights import FixedWeights
 from fusedet.ops.spp import spp
 from fusedet.ops.switch import backend, fallbacks, resolve_backend, set_backend
 
 __all__ = [
+    "ConvNeXtWeights",
     "ConvNorm",
     "FixedWeights",
     "KernelsUnavailableError",
@@ -19,6 +21,7 @@ __all__ = [
     "batch_norm_act",
     "batch_norm_relu_pool",
     "conv2d",
+    "convnext_block",
     "depthwise_conv2d",
     "fallbacks",
     "resolve_backend",

@@ -106,12 +106,12 @@ class _FusedConv2d(torch.autograd.Function):
         with_mask: bool,
     ) -> Tensor:
         if algorithm is not None:
-            relu = act == "relu" and not with_mask
+            inside = "identity" if with_mask else act
             packed = cached_for_filter(
-                weight, [bias], partial(algorithm.pack, weight, bias=bias), algorithm.name
+                weight, [bias], partial(algorithm.pack, weight, bias=bias), algorithm
             )
-            y = algorithm.forward(x, packed, relu=relu)
-            bias, act = None, "identity" if relu else act
+            y = algorithm.forward(x, packed, act=inside)
+            bias, act = None, act if with_mask else "identity"
         else:
             y = direct.forward(convolution, x, weight)
         mask = None

@@ -141,31 +141,24 @@ def add_masked_grad_(*_: Any) -> None:
     return None
 
 
-@_BASIC_BLOCK.kernel("(Tensor x, Tensor filter) -> Tensor")
-def pointwise_forward(x: Tensor, filter_: Tensor) -> Tensor:
-    return _image_like(x, (x.shape[0], filter_.shape[0], *x.shape[2:]))
-
-
 @_BASIC_BLOCK.kernel(
-    "(Tensor x, Tensor filter, Tensor matrix, Tensor stats, Tensor? weight, Tensor? bias,"
-    " Tensor? residual, int act) -> Tensor"
+    "(Tensor x, Tensor? expand, Tensor? expand_stats, Tensor? expand_weight, Tensor? expand_bias,"
+    " Tensor filter, Tensor depthwise, Tensor? stats, Tensor? weight, Tensor? bias,"
+    " Tensor project, Tensor project_stats, Tensor? project_weight, Tensor? project_bias,"
+    " int hidden_act, int act, bool adds_input, int[] stride, int[] padding) -> Tensor"
 )
-def pointwise_infer(x: Tensor, filter_: Tensor, *_: Any) -> Tensor:
-    return _image_like(x, (x.shape[0], filter_.shape[0], *x.shape[2:]))
-
-
-@_BASIC_BLOCK.kernel(
-    "(Tensor x, Tensor filter, Tensor dy, bool with_dx, bool with_dfilter) -> (Tensor, Tensor)"
-)
-def pointwise_backward(x: Tensor, filter_: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    return _convolution_grads(x, filter_, others[-2:])
+def inverted_block(x: Tensor, *others: Any) -> Tensor:
+    filter_, project_stats, geometry = others[4], others[10], (*others[-2:], (1, 1), 1)
+    sides = Convolution._make(geometry).output_shape("filter", x.shape, filter_)[2:]
+    return _image_like(x, (x.shape[0], project_stats.shape[1], *sides))
 
 
 _CONV2D = Operator("conv2d")
-_SOURCE = "Tensor x, Tensor? x_stats, Tensor? x_weight, Tensor? x_bias, Tensor filter"
+_SOURCE = "Tensor x, Tensor? x_stats, Tensor? x_weight, Tensor? x_bias, int x_act, Tensor filter"
+_FILTER = "(Tensor filter, Tensor? stats, Tensor? weight, bool for_bfloat16) -> Tensor"
 _FORWARD = (
-    f"{_SOURCE}, Tensor spectra, Tensor? stats, Tensor? weight, Tensor? bias, Tensor? residual,"
-    " bool relu, bool with_stats, Tensor(a!)? running_mean, Tensor(b!)? running_var,"
+    f"{_SOURCE}, Tensor prepared, Tensor? stats, Tensor? weight, Tensor? bias, Tensor? residual,"
+    " int act, bool with_stats, Tensor(a!)? running_mean, Tensor(b!)? running_var,"
     " float momentum, float eps"
 )
 _BACKWARD = (
@@ -179,7 +172,7 @@ def bias_act_(x: Tensor, bias: Tensor | None, act: int, with_mask: bool) -> Tens
     return _mask_of(x, with_mask)
 
 
-@_CONV2D.kernel("(Tensor filter, Tensor? stats, Tensor? weight) -> Tensor")
+@_CONV2D.kernel(_FILTER)
 def winograd_filter(filter_: Tensor, *_: Any) -> Tensor:
     outputs, inputs = filter_.shape[:2]
     return filter_.new_empty(36 * odd_pitch(inputs * odd_pitch(outputs)))
@@ -192,7 +185,7 @@ def winograd_forward(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 
 @_CONV2D.kernel(f"({_BACKWARD}) -> (Tensor, Tensor, Tensor)")
 def winograd_backward(x: Tensor, x_stats: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
-    filter_, with_dx, with_dfilter = others[2], *others[-2:]
+    filter_, with_dx, with_dfilter = others[3], *others[-2:]
     x_sums = _per_channel_pair(x) if with_dx and x_stats is not None else _no_pair(x)
     return *_convolution_grads(x, filter_, (with_dx, with_dfilter)), x_sums
 
@@ -202,7 +195,7 @@ def implicit_gemm_core(like: Tensor) -> Tensor:
     return like.new_empty((), dtype=torch.int64)
 
 
-@_CONV2D.kernel("(Tensor filter, Tensor? stats, Tensor? weight) -> Tensor")
+@_CONV2D.kernel(_FILTER)
 def implicit_gemm_filter(filter_: Tensor, *_: Any) -> Tensor:
     outputs, inputs, rows, columns = filter_.shape
     steps = rows * (1 if columns * inputs <= 32 else columns * ((inputs + 31) // 32))
@@ -211,7 +204,7 @@ def implicit_gemm_filter(filter_: Tensor, *_: Any) -> Tensor:
 
 @_CONV2D.kernel(f"({_FORWARD}, {_GEOMETRY}) -> (Tensor, Tensor)")
 def implicit_gemm_forward(x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    filter_, with_stats = others[3], others[-8]
+    filter_, with_stats = others[4], others[-8]
     y = _image_like(
         x, Convolution._make((*others[-3:], 1)).output_shape("filter", x.shape, filter_)
     )
@@ -228,12 +221,50 @@ def space_to_depth(like: Tensor, x: Tensor, padding: Sequence[int], size: Sequen
     return _image_like(like, (x.shape[0], 16, *size))
 
 
-@_CONV2D.kernel(
-    f"(Tensor x, Tensor filter, Tensor dy, {_GEOMETRY}, bool with_dx, bool with_dfilter)"
-    " -> (Tensor, Tensor)"
-)
-def tapwise_backward(x: Tensor, filter_: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    return _convolution_grads(x, filter_, others[-2:])
+@_CONV2D.kernel(_FILTER)
+def im2col_filter(filter_: Tensor, *others: Any) -> Tensor:
+    outputs, depth = filter_.shape[0], filter_[0].numel()
+    panels = (outputs + 63) // 64
+    width = (outputs + 16 * panels - 1) // (16 * panels) * 16
+    return filter_.new_empty(panels * width * ((depth + 1) // 2 if others[-1] else depth))
+
+
+@_CONV2D.kernel(f"({_FORWARD}, {_GEOMETRY}) -> (Tensor, Tensor)")
+def im2col_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return implicit_gemm_forward(*arguments)
+
+
+@_CONV2D.kernel(f"({_BACKWARD}, {_GEOMETRY}) -> (Tensor, Tensor, Tensor)")
+def im2col_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return implicit_gemm_backward(*arguments)
+
+
+@_CONV2D.kernel(_FILTER)
+def planewise_filter(filter_: Tensor, *_: Any) -> Tensor:
+    return filter_.new_empty((filter_.shape[0] + 15) // 16 * 16 * filter_[0].numel())
+
+
+@_CONV2D.kernel(f"({_FORWARD}, {_GEOMETRY}) -> (Tensor, Tensor)")
+def planewise_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return implicit_gemm_forward(*arguments)
+
+
+@_CONV2D.kernel(f"({_BACKWARD}, {_GEOMETRY}) -> (Tensor, Tensor, Tensor)")
+def planewise_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    return implicit_gemm_backward(*arguments)
+
+
+_CONVNEXT_BLOCK = Operator("convnext_block")
+
+
+@_CONVNEXT_BLOCK.kernel("(Tensor(a!) x, float eps) -> Tensor")
+def layer_norm_forward_(x: Tensor, eps: float) -> Tensor:
+    return x.new_empty(values_per_channel(x.shape), dtype=math_dtype(x.dtype))
+
+
+@_CONVNEXT_BLOCK.kernel("(Tensor(a!) grad, Tensor y, Tensor invstd, Tensor weight) -> ()")
+def layer_norm_backward_(*_: Any) -> None:
+    return None
 
 
 _BATCH_NORM_RELU_POOL = Operator("batch_norm_relu_pool")

@@ -113,9 +113,3 @@ def as_pair(name: str, value: int | Sequence[int], minimum: int) -> Pair:
     if len(pair) != 2 or not all(isinstance(side, int) and side >= minimum for side in pair):
         raise ValueError(f"{name} must be one or two integers of at least {minimum}, got {value!r}")
     return pair
-
-
-def suits_cpu_products(x: Tensor, filter_: Tensor) -> bool:
-    """Whether the CPU's convolution kernels apply: non-empty CPU tensors in float32 or float64."""
-    full_precision = x.dtype in (torch.float32, torch.float64)
-    return kernel_family(x) == "cpu" and full_precision and x.numel() > 0 and filter_.numel() > 0

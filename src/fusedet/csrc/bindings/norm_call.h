@@ -5,9 +5,8 @@
 
 namespace fusedet::batch_norm {
 
-inline Activation activation_of(int64_t act) {
-  STD_TORCH_CHECK(0 <= act && act <= int64_t(Activation::kRelu6), "fusedet: unknown activation ",
-                  act);
+inline Activation activation_of(int64_t act, Activation last = Activation::kRelu6) {
+  STD_TORCH_CHECK(0 <= act && act <= int64_t(last), "fusedet: unknown activation ", act);
   return Activation(act);
 }
 

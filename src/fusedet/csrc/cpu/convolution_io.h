@@ -1,16 +1,23 @@
-// How the dense convolutions read and write images, with the norms that ride on that.
+// How the convolutions read and write images, with the norms that ride on that.
 //
 // `at(c, count)` gives a function of a pixel for those channels, whose values stay in registers.
 // GCC leaves them in memory if that function is declared const.
 #pragma once
 
 #include "cpu/affine_table.h"
+#include "cpu/exponentials.h"
 #include "kernels/convolution.h"
 
 namespace fusedet::convolution {
 
+using batch_norm::Activation;
 using batch_norm::AffineTable;
 using batch_norm::SumPair;
+
+template <typename M>
+Bounds<M> bounds_of(Activation act) {
+  return {M(act == Activation::kIdentity ? -INFINITY : 0), M(act == Activation::kRelu6 ? 6 : INFINITY)};
+}
 
 // A channels-last tensor. Each access asks for the same channels kAhead pixels on.
 template <typename T, int kAhead>
@@ -38,23 +45,26 @@ struct Image {
   }
 };
 
-template <typename T, int kAhead>
+template <typename T, int kAhead, bool kGelu = false>
 struct InputReader {
   using M = Math<T>;
 
   const Image<T, kAhead> x;
   const bool normalized;
   const AffineTable<M> norm;
+  const Bounds<M> bounds;
 
   InputReader(const Input& input, int64_t channels)
       : x(input.x, channels),
         normalized(input.norm.stats),
-        norm(batch_norm::forward_table<M>(input.norm, channels)) {}
+        norm(batch_norm::forward_table<M>(input.norm, channels)),
+ bounds(bounds_of<M>(input.act)) {}
 
   FUSEDET_INLINE auto at(int64_t c, int count = kWidth) const {
-    return [x = x, on = normalized, affine = norm.at(c), c, count](int64_t pixel) FUSEDET_LAMBDA {
+    return [x = x, on = normalized, affine = norm.at(c), bounds = bounds, c, count](int64_t pixel) FUSEDET_LAMBDA {
       const Vec<M> value = x.read(pixel, c, count);
-      return on ? at_least(affine(value), M(0)) : value;
+      if constexpr (kGelu) return affine(value) * Normal<M>(affine(value)).below;
+      return on ? bounds(affine(value)) : value;
     };
   }
 };
@@ -84,43 +94,43 @@ struct GradReader {
   }
 };
 
-// Adds the bias and the residual, applies the ReLU, and stores. It returns what it stored.
+// Adds the bias and the residual, applies the activation, and stores. It returns what it stored.
 template <typename T, int kAhead>
 struct OutputWriter {
   using M = Math<T>;
 
   const Image<T, kAhead> y, residual;
-  const M lowest;
+  const Bounds<M> bounds;
   const AffineTable<M> folded;
 
   explicit OutputWriter(const ForwardParams& p)
       : y(p.y, p.shape.outputs),
         residual(p.residual, p.shape.outputs),
-        lowest(p.relu ? M(0) : M(-INFINITY)),
+        bounds(bounds_of<M>(p.act)),
         folded(batch_norm::forward_table<M>(p.folded, p.shape.outputs)) {}
 
   FUSEDET_INLINE auto at(int64_t c, int count = kWidth) const {
-    return [y = y, residual = Image<T, kAhead>(residual.data, y.channels), lowest = lowest,
+    return [y = y, residual = Image<T, kAhead>(residual.data, y.channels), bounds = bounds,
             bias = folded(Vec<M>{}, c), c, count](int64_t pixel, Vec<M> value) FUSEDET_LAMBDA {
       value += bias;
       if (residual.data) value += residual.read(pixel, c, count);
-      value = at_least(value, lowest);
+      value = bounds(value);
       store<Subnormals::kMayVanish>(y.at(pixel, c), value, count);
       return rounded<T>(value);
     };
   }
 };
 
-// Adds the other branch's gradient, goes back through the input's ReLU, and stores.
-template <typename T, int kAhead>
+// Adds the other branch's gradient, goes back through the input's activation, and stores.
+template <typename T, int kAhead, bool kGelu = false>
 struct InputGradWriter {
   using M = Math<T>;
 
-  const InputReader<T, kAhead>& input;
+  const InputReader<T, kAhead, kGelu>& input;
   const Image<T, kAhead> dx, added;
   const uint8_t* const added_mask;
 
-  InputGradWriter(const BackwardParams& p, const InputReader<T, kAhead>& input)
+  InputGradWriter(const BackwardParams& p, const InputReader<T, kAhead, kGelu>& input)
       : input(input),
         dx(p.dx, p.shape.inputs),
         added(p.added, p.shape.inputs),
@@ -130,12 +140,17 @@ struct InputGradWriter {
   FUSEDET_INLINE auto at(int64_t c, int count, Vec<M>& total, Vec<M>& product) const {
     return [&total, &product, dx = dx, added = Image<T, kAhead>(added.data, dx.channels),
             mask = added_mask, x = Image<T, kAhead>(input.x.data, dx.channels),
-            on = input.normalized, norm = input.norm.at(c), c, count](int64_t pixel, Vec<M> g)
+            on = input.normalized, norm = input.norm.at(c), bounds = input.bounds, c, count](int64_t pixel, Vec<M> g)
                FUSEDET_LAMBDA {
                  if (added.data) g += added.read(pixel, c, count, mask);
                  if (on) {
-                   const Vec<M> value = x.read(pixel, c, count);
-                   g = rounded<T>(keep_bits(g, ~bits_less_equal(norm(value), Vec<M>{})));
+                   const Vec<M> value = x.read(pixel, c, count), z = norm(value);
+                   if constexpr (kGelu) {
+                     const Normal<M> normal(z);
+                     g = rounded<T>(g * (normal.below + z * normal.density));
+                   } else {
+                     g = rounded<T>(unless_clamped(g, z, bounds));
+                   }
                    total += g;
                    product += g * (value - norm.mean);
                  }
@@ -143,6 +158,37 @@ struct InputGradWriter {
                };
   }
 };
+
+// Sums of some pixels' values and of their squares, around the first value.
+template <typename M>
+struct Moments {
+  Vec<M> pivot, sum = {}, squares = {};
+
+  FUSEDET_INLINE void add(const Vec<M>& value) {
+    const Vec<M> gap = value - pivot;
+    sum += gap;
+    squares += gap * gap;
+  }
+
+  FUSEDET_INLINE void operator+=(const Moments& other) {
+    sum += other.sum;
+    squares += other.squares;
+  }
+
+  void add_to(SumPair* totals, int64_t pixels) const {
+    M lanes[3][kWidth];
+    std::memcpy(lanes, this, sizeof(lanes));
+    for (int i = 0; i < kWidth; ++i) totals[i] += batch_norm::shifted({lanes[1][i], lanes[2][i]}, pixels, lanes[0][i]);
+  }
+};
+
+template <typename M>
+void add_sums(SumPair* totals, const Vec<M>& first, const Vec<M>& second) {
+  M lanes[2][kWidth];
+  store(lanes[0], first);
+  store(lanes[1], second);
+  for (int i = 0; i < kWidth; ++i) totals[i] += {lanes[0][i], lanes[1][i]};
+}
 
 // Two sums per channel, kept apart for each group of pixels until the end.
 class GroupSums {

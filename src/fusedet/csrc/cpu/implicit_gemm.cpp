@@ -15,7 +15,7 @@ int64_t step_count(const Shape& s) {
   return s.rows.taps * (has_narrow_rows(s) ? 1 : s.columns.taps * ceil_div(s.inputs, kBlock));
 }
 
-int64_t prepared_size(const Shape& s) {
+int64_t prepared_size(Context, const Shape& s) {
   return ceil_div(s.outputs, kBlock) * step_count(s) * kBlock * kWidth;
 }
 
@@ -89,21 +89,7 @@ struct Plan {
   }
 };
 
-// Sums of a chunk's values and of their squares, around its first value.
-struct Moments {
-  Vec<float> pivot, sum = {}, squares = {};
-
-  FUSEDET_INLINE void operator+=(const Moments& other) {
-    sum += other.sum;
-    squares += other.squares;
-  }
-
-  FUSEDET_INLINE void add(const Vec<float>& value) {
-    const Vec<float> gap = value - pivot;
-    sum += gap;
-    squares += gap * gap;
-  }
-};
+using Moments = convolution::Moments<float>;
 
 class Worker {
  public:
@@ -178,12 +164,8 @@ class Worker {
     const int64_t seen =
         std::count_if(pixels_, pixels_ + plan_.chunk, [](int64_t pixel) { return pixel >= 0; });
     if (seen == 0) return;
-    for (int64_t c = begin * kBlock; c < std::min(end * kBlock, p_.shape.outputs); ++c) {
-      const auto& [pivot, sum, squares] = moments_[c / kWidth];
-      const auto lane = [c](const Vec<float>& v) {
-        return reinterpret_cast<const float*>(&v)[c % kWidth];
-      };
-      sums_.of(chunk)[c] = batch_norm::shifted({lane(sum), lane(squares)}, seen, lane(pivot));
+    for (int64_t c = begin * kBlock; c < std::min(end * kBlock, p_.shape.outputs); c += kWidth) {
+      moments_[c / kWidth].add_to(sums_.of(chunk) + c, seen);
     }
   }
 
@@ -249,7 +231,7 @@ void stage_input(const Shape& shape, const InputReader<BFloat16, kAhead>& input,
 }
 
 const Algorithm kAlgorithm = {
-    prepared_size, [](const Shape&) { return int64_t(0); }, backward_workspace, prepare, forward,
+    prepared_size, backward_workspace, prepare, forward,
     backward};
 
 }  // namespace fusedet::implicit_gemm

@@ -1,48 +1,70 @@
 #include "cpu/matmul_blocks.h"
+#include "cpu/pairs.h"
 
 namespace fusedet {
 namespace {
 
-template <typename M, int kHeight, int kAcross>
+template <typename T, typename M>
+FUSEDET_INLINE Vec<M> add_products(Vec<M> sum, const Vec<M>& a, const Vec<M>& b) {
+  if constexpr (kPerWord<T> == 1) {
+    return sum + a * b;
+  } else {
+#ifdef __AVX512BF16__
+    // GCC 12 spills around the intrinsic.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.parts[0]) : "v"(a.parts[0]), "v"(b.parts[0]));
+    return sum;
+#else
+    Vec<M> a_low, a_high, b_low, b_high;
+    unpair(std::bit_cast<Pairs>(a), a_low, a_high);
+    unpair(std::bit_cast<Pairs>(b), b_low, b_high);
+    return sum + a_low * b_low + a_high * b_high;
+#endif
+  }
+}
+
+template <typename T, int kHeight, int kAcross, typename M>
 __attribute__((noinline)) void multiply_block(const Product<M>& p, const char* ahead) {
   Vec<M> sums[kHeight][kAcross] = {};
   const M *a = p.a, *b = p.b;
   for (int64_t k = 0; k < p.depth; ++k, a += p.a_depth_step, b += p.b_pitch) {
-    __builtin_prefetch(ahead + k * kLine, 0, 2);
+    __builtin_prefetch(ahead + k * Upcoming::kLine, 0, 2);
     Vec<M> row[kAcross];
 #pragma GCC unroll 4
     for (int j = 0; j < kAcross; ++j) row[j] = load(b + j * kWidth);
 #pragma GCC unroll 6
     for (int i = 0; i < kHeight; ++i) {
-      const auto factor = Vec<M>::all(a[i * p.a_row_step]);
+      const auto factor = Vec<M>::all(load_one(a + i * p.a_row_step));
 #pragma GCC unroll 4
-      for (int j = 0; j < kAcross; ++j) sums[i][j] += factor * row[j];
+      for (int j = 0; j < kAcross; ++j) sums[i][j] = add_products<T>(sums[i][j], factor, row[j]);
     }
   }
-  M* const c = p.c;
-  const int64_t pitch = p.c_pitch;
-  const bool accumulate = p.accumulate;
+  const auto for_each_sum = [&, c = p.c, pitch = p.c_pitch](const auto& body) FUSEDET_LAMBDA {
 #pragma GCC unroll 6
-  for (int i = 0; i < kHeight; ++i) {
+    for (int i = 0; i < kHeight; ++i) {
 #pragma GCC unroll 4
-    for (int j = 0; j < kAcross; ++j) {
-      M* target = c + i * pitch + j * kWidth;
-      store(target, accumulate ? load(target) + sums[i][j] : sums[i][j]);
+      for (int j = 0; j < kAcross; ++j) body(sums[i][j], c + i * pitch + j * kWidth, j * kWidth);
     }
+  };
+  if (p.accumulate) for_each_sum([](Vec<M>& sum, M* c, int) FUSEDET_LAMBDA { sum += load(c); });
+  if (p.bias) {
+    for_each_sum([&](Vec<M>& sum, M*, int column) FUSEDET_LAMBDA { sum = p.bounds(sum + load(p.bias + column)); });
   }
+  for_each_sum([](Vec<M>& sum, M* c, int) FUSEDET_LAMBDA { store(c, sum); });
 }
 
 }  // namespace
 
-template <typename M>
-void multiply(const Product<M>& product, const Product<M>* next) {
-  multiply_in_blocks<M>(product, Upcoming(next),
+template <typename T>
+void multiply(const Product<Math<T>>& product, Upcoming& upcoming) {
+  using M = Math<T>;
+  multiply_in_blocks<M>(product, upcoming,
                         []<int kHeight, int kAcross>(const Product<M>& p, const char* ahead) {
-                          multiply_block<M, kHeight, kAcross>(p, ahead);
+                          multiply_block<T, kHeight, kAcross>(p, ahead);
                         });
 }
 
-template void multiply(const Product<float>&, const Product<float>*);
-template void multiply(const Product<double>&, const Product<double>*);
+template void multiply<float>(const Product<float>&, Upcoming&);
+template void multiply<double>(const Product<double>&, Upcoming&);
+template void multiply<BFloat16>(const Product<float>&, Upcoming&);
 
 }  // namespace fusedet

@@ -5,6 +5,10 @@
 
 namespace fusedet {
 
+// The values of type T in a word of type Math<T>: two neighbours along the depth, in bfloat16.
+template <typename T>
+constexpr int kPerWord = sizeof(Math<T>) / sizeof(T);
+
 // c = a b, or c += a b. `columns` is a multiple of kWidth.
 template <typename M>
 struct Product {
@@ -16,6 +20,8 @@ struct Product {
   M* c = nullptr;
   int64_t c_pitch = 0;
   bool accumulate = false;
+  const M* bias = nullptr;  // If there is one, c gets it, and is then kept within the bounds.
+  Bounds<M> bounds = {};
 
   void skip_rows(int64_t count) {
     rows -= count;
@@ -27,15 +33,42 @@ struct Product {
     columns -= count;
     b += count;
     c += count;
+    if (bias) bias += count;
   }
 };
 
-// Meanwhile it draws the operands of `next`, which may be null, into the cache.
-template <typename M>
-void multiply(const Product<M>& product, const Product<M>* next);
+// Memory that is needed soon, which products draw into the cache a few lines at a time.
+class Upcoming {
+ public:
+  static constexpr int kRanges = 6;
+  static constexpr int64_t kLine = 64;
+
+  // Replaces a range. Those with lower numbers go first.
+  template <typename T>
+  void set(int range, const T* start, int64_t count) {
+    ranges_[range] = {uintptr_t(start), uintptr_t(start) + (start ? count * sizeof(T) : 0)};
+  }
+
+  // Null once all is handed out.
+  const char* take(int64_t lines) {
+    for (auto& [begin, end] : ranges_) {
+      if (begin < end) return reinterpret_cast<const char*>((begin += lines * kLine) - lines * kLine);
+    }
+    return nullptr;
+  }
+
+ private:
+  struct {
+    uintptr_t begin, end;
+  } ranges_[kRanges] = {};
+};
+
+// a and b hold words of T, and the depth counts those.
+template <typename T>
+void multiply(const Product<Math<T>>& product, Upcoming& upcoming);
 
 // The same with each row of a and each column of b scaled and rounded to 13 bits, where the CPU
 // multiplies 16-bit integers twice as fast. One of a's steps is 1, along a multiple of kWidth.
-void multiply_rounded(const Product<float>& product, const Product<float>* next);
+void multiply_rounded(const Product<float>& product, Upcoming& upcoming);
 
 }  // namespace fusedet

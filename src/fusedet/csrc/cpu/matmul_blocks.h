@@ -8,42 +8,10 @@ namespace fusedet {
 constexpr int kRows = 6;
 // Also the length of the runs that are summed apart, which keeps rounding errors small.
 constexpr int64_t kDepth = 64;
-constexpr int64_t kLine = 64;
 
 // The vectors across a block of c: it takes 24 of 32 registers, or 12 of 16.
 template <typename M>
 constexpr int kVectors = kRegisterBytes == 64 ? 4 / Vec<M>::kParts : 1;
-
-// The memory that the next product will touch, handed out a few lines at a time.
-class Upcoming {
- public:
-  template <typename M>
-  explicit Upcoming(const Product<M>* next) {
-    if (!next) return;
-    add(next->b, next->depth * next->b_pitch);
-    add(next->a, std::max(next->rows * next->a_row_step, next->depth * next->a_depth_step));
-    add(next->c, next->rows * next->c_pitch);
-  }
-
-  // Null once all is handed out.
-  const char* take(int64_t lines) {
-    while (count_ > 0 && ranges_[count_ - 1].begin >= ranges_[count_ - 1].end) --count_;
-    if (count_ == 0) return nullptr;
-    ranges_[count_ - 1].begin += lines * kLine;
-    return reinterpret_cast<const char*>(ranges_[count_ - 1].begin - lines * kLine);
-  }
-
- private:
-  template <typename M>
-  void add(const M* start, int64_t size) {
-    ranges_[count_++] = {uintptr_t(start), uintptr_t(start + size)};
-  }
-
-  struct {
-    uintptr_t begin, end;
-  } ranges_[3];
-  int count_ = 0;
-};
 
 // All rows of a product that is at most one block wide and deep.
 template <int kAcross, typename P, typename Core>
@@ -67,7 +35,7 @@ void multiply_strip(P p, Upcoming& upcoming, const Core& core) {
 
 // Calls core<rows, vectors across>(product, memory to ask for) for each block.
 template <typename M, typename P, typename Core>
-void multiply_in_blocks(P rest, Upcoming upcoming, const Core& core) {
+void multiply_in_blocks(P rest, Upcoming& upcoming, const Core& core) {
   while (rest.columns > 0) {
     // Strips of like widths, since a narrow last one would leave most registers idle.
     const int64_t left = rest.columns / kWidth;
@@ -79,6 +47,7 @@ void multiply_in_blocks(P rest, Upcoming upcoming, const Core& core) {
       strip.a += k * rest.a_depth_step;
       strip.b += k * rest.b_pitch;
       strip.accumulate |= k > 0;
+      if (k + kDepth < rest.depth) strip.bias = nullptr;
       multiply_strip<kVectors<M>>(strip, upcoming, core);
     }
     rest.skip_columns(columns);

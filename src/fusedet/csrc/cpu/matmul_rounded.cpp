@@ -51,7 +51,7 @@ __attribute__((noinline)) void multiply_block(const IntProduct& p, const char* a
   Ints sums[kHeight][kParts] = {};
   const float *a = p.a, *b = p.b;
   for (int64_t k = 0; k < p.depth; ++k, a += p.a_depth_step, b += p.b_pitch) {
-    __builtin_prefetch(ahead + k * kLine, 0, 2);
+    __builtin_prefetch(ahead + k * Upcoming::kLine, 0, 2);
     Ints row[kParts];
 #pragma GCC unroll 4
     for (int j = 0; j < kParts; ++j) row[j] = (Ints)widen<Pairs::kLanes>(b + j * Pairs::kLanes);
@@ -148,7 +148,7 @@ void pack_rows(const float* source, int64_t pitch, int64_t depth, int64_t half, 
 
 }  // namespace
 
-void multiply_rounded(const Product<float>& p, const Product<float>* next) {
+void multiply_rounded(const Product<float>& p, Upcoming& upcoming) {
   const bool by_rows = p.a_depth_step == 1;
   const int64_t half = round_up(ceil_div(p.depth, 2), by_rows ? kWidth : 1);
   float* const a = scratch<float>(0, odd_pitch(p.rows) * odd_pitch(half));
@@ -163,14 +163,14 @@ void multiply_rounded(const Product<float>& p, const Product<float>* next) {
        b, odd_pitch(p.columns), p.c, p.c_pitch, p.accumulate},
       row_scales,
       column_scales};
-  multiply_in_blocks<float>(packed, Upcoming(next),
+  multiply_in_blocks<float>(packed, upcoming,
                             []<int kHeight, int kAcross>(const IntProduct& p, const char* ahead) {
                               multiply_block<kHeight, kAcross>(p, ahead);
                             });
 }
 #else
-void multiply_rounded(const Product<float>& product, const Product<float>* next) {
-  multiply(product, next);
+void multiply_rounded(const Product<float>& product, Upcoming& upcoming) {
+  multiply<float>(product, upcoming);
 }
 #endif
 

@@ -1,6 +1,8 @@
 // bfloat16 values in pairs, as the instructions that multiply them take them.
 #pragma once
 
+#include <bit>
+
 #include "cpu/vec.h"
 
 namespace fusedet {
@@ -61,31 +63,33 @@ FUSEDET_INLINE void transpose(const Read& read, const Write& write) {
 #pragma GCC unroll 16
   for (int i = 0; i < kWidth; ++i) rows[i] = read(i);
 #ifdef __AVX512F__
-  // Each round swaps one bit of the row's number with that bit of the lane's.
-  const Pairs::Part lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  if constexpr (Words::kParts == 1) {
+    // Each round swaps one bit of the row's number with that bit of the lane's.
+    const Pairs::Part lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 #pragma GCC unroll 4
-  for (uint32_t bit = 1; bit < kWidth; bit *= 2) {
-    const Pairs::Part first = (lanes & bit) != 0 ? lanes - bit + kWidth : lanes;
+    for (uint32_t bit = 1; bit < kWidth; bit *= 2) {
+      const Pairs::Part first = (lanes & bit) != 0 ? lanes - bit + kWidth : lanes;
 #pragma GCC unroll 16
-    for (int i = 0; i < kWidth; ++i) {
-      if (i & bit) continue;
-      const __m512i a = (__m512i)rows[i].parts[0], b = (__m512i)rows[i + bit].parts[0];
-      using Part = typename Words::Part;
-      rows[i].parts[0] = (Part)_mm512_permutex2var_epi32(a, (__m512i)first, b);
-      rows[i + bit].parts[0] = (Part)_mm512_permutex2var_epi32(a, (__m512i)(first + bit), b);
+      for (int i = 0; i < kWidth; ++i) {
+        if (i & bit) continue;
+        const __m512i a = (__m512i)rows[i].parts[0], b = (__m512i)rows[i + bit].parts[0];
+        using Part = typename Words::Part;
+        rows[i].parts[0] = (Part)_mm512_permutex2var_epi32(a, (__m512i)first, b);
+        rows[i + bit].parts[0] = (Part)_mm512_permutex2var_epi32(a, (__m512i)(first + bit), b);
+      }
     }
-  }
 #pragma GCC unroll 16
-  for (int i = 0; i < kWidth; ++i) write(i, rows[i]);
-#else
-  uint32_t words[kWidth][kWidth], turned[kWidth][kWidth];
+    for (int i = 0; i < kWidth; ++i) write(i, rows[i]);
+    return;
+  }
+#endif
+  std::remove_cvref_t<decltype(rows[0].parts[0][0])> words[kWidth][kWidth], turned[kWidth][kWidth];
   std::memcpy(words, rows, sizeof(words));
   for (int i = 0; i < kWidth; ++i) {
     for (int j = 0; j < kWidth; ++j) turned[j][i] = words[i][j];
   }
   std::memcpy(rows, turned, sizeof(turned));
   for (int i = 0; i < kWidth; ++i) write(i, rows[i]);
-#endif
 }
 
 }  // namespace fusedet

@@ -182,6 +182,13 @@ FUSEDET_INLINE Vec<M> at_most(const Vec<M>& v, M high) {
                                 FUSEDET_LAMBDA { return v.parts[i] > high ? high : v.parts[i]; });
 }
 
+template <typename M>
+struct Bounds {
+  M low = -INFINITY, high = INFINITY;
+
+  FUSEDET_INLINE Vec<M> operator()(const Vec<M>& v) const { return at_most(at_least(v, low), high); }
+};
+
 // Bit i is set where a[i] <= b[i].
 template <typename M>
 FUSEDET_INLINE uint32_t bits_less_equal(const Vec<M>& a, const Vec<M>& b) {
@@ -221,6 +228,20 @@ FUSEDET_INLINE Vec<M> keep_bits(const Vec<M>& v, uint32_t bits) {
     }
     return (lane_bits & Int(bits)) != 0 ? v.parts[i] : M(0);
   });
+}
+
+// The gradient g of bounds(v), as that of v.
+template <typename M>
+FUSEDET_INLINE Vec<M> unless_clamped(const Vec<M>& g, const Vec<M>& v, Bounds<M> bounds) {
+  return Vec<M>::from_parts([&](int i) FUSEDET_LAMBDA {
+    const auto above = v.parts[i] <= bounds.low ? M(0) : g.parts[i];
+    return v.parts[i] >= bounds.high ? M(0) : above;
+  });
+}
+
+template <typename Body>
+void dispatch_without_half(Context context, const Body& body) {
+  dispatch_dtype<BFloat16, BFloat16>(context.dtype, body);
 }
 
 template <typename Body>

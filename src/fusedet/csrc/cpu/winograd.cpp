@@ -96,9 +96,12 @@ void multiply_points(const ProductAt& product_at) {
   parallel_for(kPoints, 1, [&](int64_t begin, int64_t end) {
     for (int point = int(begin); point < end; ++point) {
       const Product<M> next = product_at(point + 1);
-      const Product<M>* upcoming = point + 1 < end ? &next : nullptr;
+      Upcoming upcoming;
+      upcoming.set(0, next.c, next.rows * next.c_pitch);
+      upcoming.set(1, next.a, std::max(next.rows * next.a_row_step, next.depth * next.a_depth_step));
+      upcoming.set(2, next.b, next.depth * next.b_pitch);
       if constexpr (std::is_same_v<T, M>) {
-        multiply(product_at(point), upcoming);
+        multiply<M>(product_at(point), upcoming);
       } else {
         multiply_rounded(product_at(point), upcoming);
       }
@@ -125,7 +128,7 @@ Product<M> filtering(int point, int64_t tiles, int64_t inputs, int64_t outputs,
 
 // A mean and a sum of squared deviations, which tiles join by Chan's rule.
 template <typename M>
-struct Moments {
+struct TileMoments {
   Vec<M> mean = {}, squares = {};
 
   FUSEDET_INLINE void add(Window<kTile> window, const Square<M, kTile>& values, int seen) {
@@ -146,7 +149,7 @@ template <typename T, typename M>
 void finish_outputs(const Shape& shape, const OutputWriter<T, kTile>& output, int64_t first_tile,
                     int64_t begin, int64_t end, const Spectra<M> results, SumPair* sums) {
   const int64_t channels = shape.outputs;
-  std::vector<Moments<M>> moments(sums ? channels / kWidth : 0);
+  std::vector<TileMoments<M>> moments(sums ? channels / kWidth : 0);
   Square<M, kTile> values;
   int seen = 0;
   for (int64_t row = begin; row < end; ++row) {
@@ -195,7 +198,7 @@ void forward_as(const ForwardParams& p) {
   const Shape& shape = p.shape;
   const Batches batches(shape);
   const Spectra<M> filter(p.prepared, shape.inputs, shape.outputs);
-  const Spectra<M> patches(p.workspace, batches.capacity(), shape.inputs);
+  const Spectra<M> patches(scratch<M>(4, Spectra<M>::size(batches.capacity(), shape.inputs)+Spectra<M>::size(batches.capacity(), shape.outputs)), batches.capacity(), shape.inputs);
   const Spectra<M> results(patches.end(), batches.capacity(), shape.outputs);
   const InputReader<T, kTile> input(p.input, shape.inputs);
   GroupSums sums(batches.groups(), shape.outputs);
@@ -268,7 +271,7 @@ void backward_as(const BackwardParams& p) {
 
 int64_t spectra_size(int64_t rows, int64_t columns) { return Spectra<float>::size(rows, columns); }
 
-int64_t prepared_size(const Shape& shape) { return spectra_size(shape.inputs, shape.outputs); }
+int64_t prepared_size(Context, const Shape& shape) { return spectra_size(shape.inputs, shape.outputs); }
 
 int64_t forward_workspace(const Shape& shape) {
   const int64_t rows = Batches(shape).capacity();
@@ -294,7 +297,7 @@ void backward(Context context, const BackwardParams& p) {
 
 }  // namespace
 
-const Algorithm kAlgorithm = {prepared_size, forward_workspace, backward_workspace,
+const Algorithm kAlgorithm = {prepared_size, backward_workspace,
                               prepare,       forward,           backward};
 
 }  // namespace fusedet::winograd

@@ -11,7 +11,8 @@
 
 namespace fusedet::batch_norm {
 
-enum class Activation { kIdentity, kRelu, kRelu6 };
+// Only im2col's input takes kGelu.
+enum class Activation { kIdentity, kRelu, kRelu6, kGelu };
 
 struct Matrix {
   int64_t rows, channels;

@@ -1,4 +1,4 @@
-// What the dense convolutions of the CPU take: winograd.h and implicit_gemm.h.
+// The CPU's algorithms for a convolution with the norms around it.
 //
 // Images are channels-last, of the context's type T. A filter is [outputs, rows, columns, inputs]
 // in Math<T>, as is its gradient, so that mixed precision needs no copy of either.
@@ -17,10 +17,11 @@ struct Shape {
   Axis rows, columns;
 };
 
-// What is convolved: relu(norm(x)), or x itself where the norm's stats are null.
+// What is convolved: act(norm(x)), or x itself where the norm's stats are null.
 struct Input {
   const void* x;
   batch_norm::Norm norm;
+  batch_norm::Activation act;
 };
 
 // Prepares a filter for forward, with the scale of the norm that follows it folded in.
@@ -31,17 +32,16 @@ struct FilterParams {
   void* prepared;
 };
 
-// y = relu(folded(convolve(input, filter)) + residual), where each step may be absent.
+// y = act(folded(convolve(input, filter)) + residual), where each step may be absent.
 struct ForwardParams {
   Shape shape;
   Input input;
   const void* prepared;
   batch_norm::Norm folded;  // what the filter was prepared with
   const void* residual;
-  bool relu;
+  batch_norm::Activation act;
   void* y;
   batch_norm::StatsParams y_stats;  // null stats: none are taken
-  void* workspace;
 };
 
 struct BackwardParams {
@@ -58,10 +58,9 @@ struct BackwardParams {
   void* workspace;
 };
 
-// Sizes are in elements of Math<T>.
+// Sizes are in elements of Math<T>. A filter is prepared for images of one type.
 struct Algorithm {
-  int64_t (*prepared_size)(const Shape&);
-  int64_t (*forward_workspace)(const Shape&);
+  int64_t (*prepared_size)(Context, const Shape&);
   int64_t (*backward_workspace)(const Shape&);
   void (*prepare)(Context, const FilterParams&);
   void (*forward)(Context, const ForwardParams&);

@@ -1,19 +1,22 @@
-"""ConvNeXt, with its 7x7 convolutions on fusedet's depthwise kernels."""
+"""ConvNeXt, with each block as one fused operator."""
 
 from collections import OrderedDict
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt, validate_call
 from torch import Tensor, nn
 
+from fusedet import ops
 from fusedet.models.backbones.base import STEM_STRIDE, BaseBackbone
-from fusedet.nn import BatchNormAct2d, DepthwiseConv2d
+from fusedet.nn import BatchNormAct2d, ConvAct2d, DepthwiseConv2d
+from fusedet.nn.chained import has_global_hooks, is_plain
 from fusedet.settings import Settings
 
 _EPS, _EXPANSION, _KERNEL_SIZE = 1e-6, 4, 7
 _FIRST_GAIN = 0.1  # From random weights, each block starts near the identity.
+_PARTS = (DepthwiseConv2d, nn.LayerNorm, nn.Sequential, nn.Linear, nn.GELU, nn.Linear)
 
 
 class ConvNeXtStage(Settings):
@@ -30,11 +33,11 @@ class _ChannelNorm(nn.LayerNorm):
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
-class _Patches(nn.Conv2d):
+class _Patches(ConvAct2d):
     """Makes a cell of each square of `side` cells. Like other strided layers, it rounds up."""
 
     def __init__(self, channels: int, width: int, side: int) -> None:
-        super().__init__(channels, width, side, side)
+        super().__init__(channels, width, side, side, act="identity")
 
     def forward(self, x: Tensor) -> Tensor:
         below, right = (-length % self.stride[0] for length in x.shape[2:])
@@ -54,8 +57,19 @@ class _Block(nn.Module):
         self.mlp = nn.Sequential(OrderedDict(layers))
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._is_as_built():
+            layers: Any = (self.conv_dw, self.norm, self.mlp[0], self.mlp[2])
+            tensors = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+            return ops.convnext_block(x, ops.ConvNeXtWeights(*tensors, self.gamma), self.norm.eps)
         change = self.mlp(self.norm(self.conv_dw(x).movedim(1, -1)))
         return torch.addcmul(x.movedim(1, -1), change, self.gamma.to(change.dtype)).movedim(-1, 1)
+
+    def _is_as_built(self) -> bool:
+        """Whether no part has a hook or was replaced, so that it need not be called."""
+        parts = list(self.modules())[1:]
+        if len(parts) != len(_PARTS) or has_global_hooks() or not all(map(is_plain, parts, _PARTS)):
+            return False
+        return self.mlp[1].approximate == "none" and self.conv_dw.dilation == (1, 1)
 
 
 class ConvNeXt(BaseBackbone):

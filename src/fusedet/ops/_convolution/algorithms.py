@@ -1,4 +1,4 @@
-"""Winograd and implicit GEMM, the CPU's convolutions with fused norms, and the choice of one."""
+"""The CPU's algorithms for a convolution with the norms around it, and the choice of one."""
 
 import functools
 from collections.abc import Sequence
@@ -11,15 +11,25 @@ from torch import Tensor
 from fusedet.ops import tensors
 from fusedet.ops._convolution import winograd
 from fusedet.ops._convolution.geometry import Convolution
-from fusedet.ops._norm.norm import PendingNorm, Statistics, UpstreamGrad
+from fusedet.ops._norm.norm import ACTIVATIONS, PendingNorm, Statistics, UpstreamGrad
 from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import Pair, channels_last, values_per_channel
 
-# With a larger stride, padding or dilation, implicit GEMM mostly copies pixels it does not use.
+# With a larger stride, padding or dilation, the kernels mostly copy pixels that they do not use.
 _MAX_SETTING = 8
+# The side and the stride of each filter, as in `planewise::is_tuned`.
+_PLANEWISE = ((3, 1), (3, 2), (5, 1), (5, 2), (7, 1))
+_INPUT_ACTIVATIONS = (*ACTIVATIONS, "gelu")
 
-Source = Tensor | PendingNorm
-"""A convolution's input. The kernel applies a `PendingNorm` and a ReLU as it reads the input."""
+
+class Activated(NamedTuple):
+    """A tensor whose norm and activation a kernel applies as it reads. Only im2col has "gelu"."""
+
+    norm: PendingNorm
+    act: str
+
+
+Source = Tensor | Activated
 
 
 class PackedFilter(NamedTuple):
@@ -46,6 +56,7 @@ class Algorithm(NamedTuple):
     """
 
     name: str
+    in_bfloat16: bool
     geometry: tuple[Pair, ...] = ()
 
     def pack(
@@ -57,7 +68,7 @@ class Algorithm(NamedTuple):
     ) -> PackedFilter:
         """Prepare a filter, folding in a batch norm or just a bias."""
         filter_ = channels_last(filter_)
-        packed = getattr(kernels, f"{self.name}_filter")(filter_, stats, weight)
+        packed = getattr(kernels, f"{self.name}_filter")(filter_, stats, weight, self.in_bfloat16)
         return PackedFilter(filter_, packed, stats, weight, bias)
 
     def forward(
@@ -65,17 +76,18 @@ class Algorithm(NamedTuple):
         source: Source,
         filter_: PackedFilter,
         residual: Tensor | None = None,
-        relu: bool = False,
+        act: str = "identity",
     ) -> Tensor:
-        """Run the convolution, then add the optional residual and apply the optional ReLU."""
-        return self._forward(source, filter_, residual, relu, False, None, None, 0.0, 0.0)[0]
+        """Run the convolution, then add the optional residual and apply the activation."""
+        ending = (ACTIVATIONS.index(act), False, None, None, 0.0, 0.0)
+        return self._forward(source, filter_, residual, *ending)[0]
 
     def forward_with_stats(
         self, source: Source, filter_: PackedFilter, statistics: Statistics
     ) -> tuple[Tensor, Tensor]:
         """Return the output and its batch statistics, and update the running statistics."""
         mean, var, _, momentum, eps, _ = statistics
-        return self._forward(source, filter_, None, False, True, mean, var, momentum, eps)
+        return self._forward(source, filter_, None, 0, True, mean, var, momentum, eps)
 
     def backward(
         self,
@@ -105,7 +117,7 @@ class Algorithm(NamedTuple):
             need_filter,
             *self.geometry,
         )
-        dsource = UpstreamGrad(dx, None, source_sums if isinstance(source, PendingNorm) else None)
+        dsource = UpstreamGrad(dx, None, source_sums if isinstance(source, Activated) else None)
         return Grads(dsource if need_source else None, dfilter if need_filter else None)
 
     def _forward(
@@ -116,8 +128,10 @@ class Algorithm(NamedTuple):
         return y, stats
 
 
-def _parts(source: Source) -> tuple[Tensor | None, ...]:
-    return source if isinstance(source, PendingNorm) else (source, None, None, None)
+def _parts(source: Source) -> tuple[object, ...]:
+    if isinstance(source, Activated):
+        return *source.norm, _INPUT_ACTIVATIONS.index(source.act)
+    return source, None, None, None, 0
 
 
 class Core(IntEnum):
@@ -150,15 +164,25 @@ def choose_algorithm(
     empty = 0 in shape or filter_.numel() == 0
     if tensors.kernel_family(like) != "cpu" or dtype == torch.float16 or empty:
         return None
-    in_bfloat16 = dtype == torch.bfloat16
+    in_bfloat16, geometry = dtype == torch.bfloat16, convolution[:3]
+    if max(map(max, geometry)) > _MAX_SETTING:
+        return None
+    if convolution.groups > 1:
+        fits = _suits_planewise(convolution, filter_)
+        return Algorithm("planewise", in_bfloat16, geometry) if fits else None
     # With AMX, Winograd's transforms cost more than the products that they save.
-    on_tiles = in_bfloat16 and _has_tiles()
-    if winograd.fits(convolution, shape, filter_, in_bfloat16) and not on_tiles:
-        return Algorithm("winograd")
-    geometry = convolution[:3]
-    if in_bfloat16 and convolution.groups == 1 and max(map(max, geometry)) <= _MAX_SETTING:
-        return Algorithm("implicit_gemm", geometry)
-    return None
+    if in_bfloat16 and _has_tiles():
+        return Algorithm("implicit_gemm", in_bfloat16, geometry)
+    if winograd.fits(convolution, shape, filter_, in_bfloat16):
+        return Algorithm("winograd", in_bfloat16)
+    return Algorithm("im2col", in_bfloat16, geometry)
+
+
+def _suits_planewise(convolution: Convolution, filter_: Tensor) -> bool:
+    outputs, inputs, height, width = filter_.shape
+    down, across = convolution.stride
+    plain = (outputs, inputs, convolution.dilation) == (convolution.groups, 1, (1, 1))
+    return plain and (height, down) == (width, across) and (height, down) in _PLANEWISE
 
 
 def cast_filter(algorithm: Algorithm | None, filter_: Tensor) -> Tensor:

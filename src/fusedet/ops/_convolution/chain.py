@@ -1,27 +1,27 @@
-"""A chain of convolutions, each with its batch norm and a ReLU between, as one autograd node."""
+"""A chain of convolutions, each with its batch norm and an activation between, as one autograd node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedet.ops import tensors
 from fusedet.ops._convolution import direct
 from fusedet.ops._convolution.algorithms import (
+    Activated,
     Algorithm,
     PackedFilter,
     Source,
     cast_filter,
     choose_algorithm,
 )
-from fusedet.ops._convolution.geometry import Convolution
+from fusedet.ops._convolution.geometry import ONE_BY_ONE, Convolution
 from fusedet.ops._norm import norm
 from fusedet.ops._norm.norm import PendingNorm, Statistics, UpstreamGrad
 from fusedet.ops.first_order import first_order_only
-from fusedet.ops.fixed_weights import cached_for_filter, is_fixed
-from fusedet.ops.schemas import kernels, odd_pitch
+from fusedet.ops.fixed_weights import cached_for_filter
+from fusedet.ops.schemas import kernels
 from fusedet.ops.tensors import channels_last, dense
 
 
@@ -59,8 +59,7 @@ class Plan(NamedTuple):
     act: str
     adds_input: bool
     observe_hidden: Callable[[Tensor], None] | None
-    hidden_act: str = "relu"
-    """Anything but "relu" works only on the fused backend and without gradients."""
+    hidden_act: str
 
 
 class Chain:
@@ -131,7 +130,7 @@ def _reference(plan: Plan, x: Tensor, parameters: Sequence[Any]) -> Tensor:
     pairs = _paired(plan, parameters)
     y = through(*pairs[0], x)
     for pair in pairs[1 : plan.depth]:
-        hidden = F.relu(y, inplace=True)
+        hidden = norm.reference_activation(y, plan.hidden_act)
         if plan.observe_hidden is not None:
             plan.observe_hidden(hidden.detach())
         y = through(*pair, hidden)
@@ -144,11 +143,13 @@ def _reference(plan: Plan, x: Tensor, parameters: Sequence[Any]) -> Tensor:
 
 def _infer(plan: Plan, x: Tensor, *parameters: Any) -> Tensor:
     pairs, hidden = _paired(plan, parameters), x
+    if _is_inverted_block(plan, x, pairs):
+        return _inverted_block(plan, x, pairs)
     for pair in pairs[: plan.depth - 1]:
         hidden = _layer_infer(*pair, hidden, None, plan.hidden_act)
         if plan.observe_hidden is not None:
             plan.observe_hidden(hidden)
-    residual: Source | None = x if plan.adds_input else None
+    residual: PendingNorm | Tensor | None = x if plan.adds_input else None
     for layer, own in pairs[plan.depth :]:
         if layer.algorithm is None:
             residual = _layer_forward(layer, own, x)
@@ -157,14 +158,40 @@ def _infer(plan: Plan, x: Tensor, *parameters: Any) -> Tensor:
     return _layer_infer(*pairs[plan.depth - 1], hidden, residual, plan.act)
 
 
+def _is_inverted_block(plan: Plan, x: Tensor, pairs: Sequence[tuple[Layer, Parameters]]) -> bool:
+    """Whether it is a 1x1 layer, if any, a depthwise one and a 1x1 one, all with fixed norms."""
+    if len(pairs) != plan.depth or plan.observe_hidden is not None:
+        return False
+    kinds = [
+        "1x1" if own.filter.shape[2:] == (1, 1) and layer.convolution == ONE_BY_ONE else ""
+        for layer, own in pairs
+    ]
+    names = [layer.algorithm and layer.algorithm.name for layer in plan.layers]
+    wanted = [("im2col", "1x1"), ("planewise", ""), ("im2col", "1x1")]
+    if list(zip(names, kinds, strict=True)) not in (wanted, wanted[1:]):
+        return False
+    in_pairs = x.shape[1] % 2 == 0 and pairs[-1][1].filter.shape[1] % 2 == 0
+    is_fixed = not any(layer.statistics.from_batch for layer in plan.layers)
+    return is_fixed and (in_pairs or x.dtype != torch.bfloat16)
+
+
+def _inverted_block(plan: Plan, x: Tensor, pairs: Sequence[tuple[Layer, Parameters]]) -> Tensor:
+    *expand, depthwise, project = (_folded(*pair) for pair in pairs)
+    acts = (norm.ACTIVATIONS.index(act) for act in (plan.hidden_act, plan.act))
+    filters = (*(expand[0][1:] if expand else [None] * 4), *depthwise, *project[1:])
+    geometry = plan.layers[-2].convolution[:2]
+    y: Tensor = kernels.inverted_block(x, *filters, *acts, plan.adds_input, *geometry)
+    return y
+
+
 class _FusedChain(torch.autograd.Function):
-    """Saves only `x`, the convolutions' outputs and a ReLU bit mask, and recomputes the rest."""
+    """Saves only `x`, the convolutions' outputs and the last activation's mask, and recomputes the rest."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, x: Tensor, *parameters: Any) -> Tensor:
         outputs: list[PendingNorm] = []
         for index, pair in enumerate(_paired(plan, parameters)):
-            hidden = outputs[-1] if 0 < index < plan.depth else None
+            hidden = Activated(outputs[-1], plan.hidden_act) if 0 < index < plan.depth else None
             if hidden is not None and plan.observe_hidden is not None:
                 plan.observe_hidden(_materialize(hidden))
             outputs.append(_layer_forward(*pair, x if hidden is None else hidden))
@@ -174,7 +201,7 @@ class _FusedChain(torch.autograd.Function):
         ctx.layers = [
             Layer(conv, own.for_backward(), algorithm) for conv, own, algorithm in plan.layers
         ]
-        ctx.depth, ctx.adds_input = plan.depth, plan.adds_input
+        ctx.depth, ctx.adds_input, ctx.hidden_act = plan.depth, plan.adds_input, plan.hidden_act
         return y
 
     @staticmethod
@@ -198,7 +225,7 @@ class _FusedChain(torch.autograd.Function):
 
         upstream = dhidden = UpstreamGrad(channels_last(dy), mask)
         for index in range(ctx.depth - 1, 0, -1):
-            dhidden = through(index, dhidden, outputs[index - 1], None)
+            dhidden = through(index, dhidden, Activated(outputs[index - 1], ctx.hidden_act), None)
         around = upstream if ctx.adds_input else None
         if len(outputs) > ctx.depth:
             around = through(ctx.depth, upstream, x, None)
@@ -207,9 +234,9 @@ class _FusedChain(torch.autograd.Function):
 
 
 def _materialize(source: Source) -> Tensor:
-    """Apply a pending norm and its ReLU, for a kernel that cannot do so as it reads."""
-    if isinstance(source, PendingNorm):
-        return norm.apply_norm(source, None, "relu", with_mask=False)[0]
+    """Apply a pending norm and its activation, for a kernel that cannot do so as it reads."""
+    if isinstance(source, Activated):
+        return norm.apply_norm(source.norm, None, source.act, with_mask=False)[0]
     return source
 
 
@@ -228,54 +255,27 @@ def _layer_forward(layer: Layer, parameters: Parameters, source: Source) -> Pend
 
 
 def _layer_infer(
-    layer: Layer, parameters: Parameters, x: Tensor, residual: Source | None, act: str = "relu"
+    layer: Layer, parameters: Parameters, x: Tensor, residual: PendingNorm | Tensor | None, act: str
 ) -> Tensor:
     """Compute `act(norm(convolution(x)) + residual)` without saving anything for backward."""
-    (convolution, statistics, algorithm), (filter_, weight, bias) = layer, parameters
-    if algorithm is None:
-        in_one_kernel = is_fixed(filter_) and direct.is_matrix_product(convolution, x, filter_)
-    else:
-        in_one_kernel = act != "relu6"
-    if statistics.from_batch or not in_one_kernel:
-        return norm.apply_norm(
-            _layer_forward(layer, parameters, x), residual, act, with_mask=False
-        )[0]
+    if layer.statistics.from_batch or layer.algorithm is None:
+        output = _layer_forward(layer, parameters, x)
+        return norm.apply_norm(output, residual, act, with_mask=False)[0]
     if isinstance(residual, PendingNorm):
         residual = norm.apply_norm(residual, None, "identity", with_mask=False)[0]
-    if algorithm is None:
-        return _infer_product(statistics, parameters, x, residual, act)
+    return layer.algorithm.forward(x, _folded(layer, parameters), residual, act)
+
+
+def _folded(layer: Layer, parameters: Parameters) -> PackedFilter:
+    """The filter with its fixed norm folded in."""
+    (_, statistics, algorithm), (filter_, weight, bias) = layer, parameters
+    assert algorithm is not None
 
     def fold() -> PackedFilter:
         stats = norm.frozen_stats(filter_, statistics, channels=len(filter_))
         return algorithm.pack(filter_, stats, weight, bias)
 
-    folded = cached_for_filter(filter_, (weight, bias, *statistics[:2]), fold, algorithm.name)
-    return algorithm.forward(x, folded, residual, relu=act == "relu")
-
-
-def _infer_product(
-    statistics: Statistics, parameters: Parameters, x: Tensor, residual: Tensor | None, act: str
-) -> Tensor:
-    """Run a 1x1 convolution, norm, residual and activation as one kernel, on a fixed filter."""
-    filter_, weight, bias = parameters
-    outputs = len(filter_)
-
-    def transposed() -> Tensor:
-        return F.pad(filter_.detach().flatten(1).T, (0, odd_pitch(outputs) - outputs)).contiguous()
-
-    matrix = cached_for_filter(filter_, (), transposed, "pointwise")
-    stats = norm.frozen_stats(filter_, statistics, outputs)
-    y: Tensor = kernels.pointwise_infer(
-        x,
-        channels_last(filter_),
-        matrix,
-        stats,
-        weight,
-        bias,
-        residual,
-        norm.ACTIVATIONS.index(act),
-    )
-    return y
+    return cached_for_filter(filter_, (weight, bias, *statistics[:2]), fold, algorithm)
 
 
 def _layer_backward(
@@ -300,8 +300,8 @@ def _layer_backward(
         grads = algorithm.backward(upstream, output, source, filter_, *needs[:2], added)
         return grads.source, [grads.filter, *affine_grads]
     mask = None
-    if isinstance(source, PendingNorm):
-        source, mask = norm.apply_norm(source, None, "relu", with_mask=True)
+    if isinstance(source, Activated):
+        source, mask = norm.apply_norm(source.norm, None, source.act, with_mask=True)
     dy, _ = norm.input_grad(upstream, output)
     dx, dfilter = direct.backward(convolution, dy, source, filter_, *needs[:2])
     if dx is not None and added is not None:

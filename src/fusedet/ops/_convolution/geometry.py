@@ -91,6 +91,9 @@ class Convolution(NamedTuple):
         return channels_last(x[:, :, :: self.stride[0], :: self.stride[1]])
 
 
+ONE_BY_ONE = Convolution(stride=(1, 1), padding=(0, 0), dilation=(1, 1), groups=1)
+
+
 def checked_convolution(
     prefix: str, stride: int | Pair, padding: int | Pair, dilation: int | Pair, groups: int
 ) -> Convolution:
