@@ -54,7 +54,10 @@ def convnext_block(x: Tensor, weights: ConvNeXtWeights, eps: float = 1e-6) -> Te
         if depthwise and product and (depthwise.name, product.name) == ("planewise", "im2col"):
             source = channels_last(x.to(tensors.convolution_dtype(x)))
             wide = tensors.math_dtype(source.dtype)
-            own = [tensor.to(wide) if tensor.dim() > 1 else tensor.to(wide).contiguous() for tensor in weights]
+            own = [
+                tensor.to(wide) if tensor.dim() > 1 else tensor.to(wide).contiguous()
+                for tensor in weights
+            ]
             run = _FusedBlock.apply if tensors.needs_derivative(x, *weights) else _infer
             return tensors.in_layout_of(x, run(depthwise, product, eps, source, *own))
     cells = depthwise_conv2d(x, weights.filter, weights.filter_bias, padding=padding).movedim(1, -1)
@@ -85,17 +88,22 @@ def _shifted(bias: Tensor) -> Tensor:
     return torch.stack((-bias, torch.ones_like(bias)))
 
 
+def _unit_stats(bias: Tensor) -> Tensor:
+    return cached_for_filter(bias, (), lambda: _shifted(torch.zeros_like(bias)))
+
+
 def _normalised(cells: Tensor, own: ConvNeXtWeights) -> Activated:
-    stats = _shifted(torch.zeros_like(own.norm_bias))
+    stats = _unit_stats(own.norm_bias)
     return Activated(PendingNorm(cells, stats, own.norm_weight, own.norm_bias), "identity")
 
 
 def _through_gelu(hidden: Tensor, own: ConvNeXtWeights) -> Activated:
-    stats = _shifted(torch.zeros_like(own.first_bias))
-    return Activated(PendingNorm(hidden, stats, None, None), "gelu")
+    return Activated(PendingNorm(hidden, _unit_stats(own.first_bias), None, None), "gelu")
 
 
-def _infer(depthwise: Algorithm, product: Algorithm, eps: float, x: Tensor, *given: Tensor) -> Tensor:
+def _infer(
+    depthwise: Algorithm, product: Algorithm, eps: float, x: Tensor, *given: Tensor
+) -> Tensor:
     own = ConvNeXtWeights(*given)
 
     def pack() -> tuple[PackedFilter, ...]:
@@ -142,11 +150,22 @@ class _FusedBlock(torch.autograd.Function):
             upstream, scaled, _through_gelu(hidden, own), _as_filter(own.second), True, needs.second
         )
         dcells, dfirst = ctx.product.backward(
-            UpstreamGrad(dhidden.dy), None, _normalised(cells, own), _as_filter(own.first), True, needs.first
+            UpstreamGrad(dhidden.dy),
+            None,
+            _normalised(cells, own),
+            _as_filter(own.first),
+            True,
+            needs.first,
         )
         kernels.layer_norm_backward_(dcells.dy, cells, invstd, own.norm_weight)
         dx, dfilter = ctx.depthwise.backward(
-            UpstreamGrad(dcells.dy), None, x, own.filter, ctx.needs_input_grad[3], needs.filter, upstream
+            UpstreamGrad(dcells.dy),
+            None,
+            x,
+            own.filter,
+            ctx.needs_input_grad[3],
+            needs.filter,
+            upstream,
         )
         grads = ConvNeXtWeights(
             filter=dfilter,

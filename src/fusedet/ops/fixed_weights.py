@@ -38,11 +38,6 @@ def active_cache() -> dict[object, Any] | None:
     return cache
 
 
-def is_fixed(filter_: Tensor) -> bool:
-    """Whether this filter's packed forms are cached. Only a parameter outlives the call."""
-    return isinstance(filter_, torch.nn.Parameter) and active_cache() is not None
-
-
 def cached_for_filter(
     filter_: Tensor, others: Sequence[Tensor | None], make: Callable[[], Value], kind: object = None
 ) -> Value:
@@ -54,7 +49,7 @@ def cached_for_filter(
         kind: Tells apart several values of the same filter.
     """
     cache, sources = active_cache(), (filter_, *others)
-    if cache is None or not is_fixed(filter_):
+    if cache is None or not isinstance(filter_, torch.nn.Parameter):  # No other outlives the call.
         return make()
     kept = cache.get((id(filter_), kind))
     if kept is None or list(map(id, kept[0])) != list(map(id, sources)):

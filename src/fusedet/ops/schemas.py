@@ -79,9 +79,15 @@ def _convolution_grads(x: Tensor, filter_: Tensor, needs: Sequence[bool]) -> tup
     return tuple(_image_like(t, t.shape) if asked else t.new_empty(0) for t, asked in wanted)
 
 
-def odd_pitch(size: int) -> int:
+def _odd_pitch(size: int) -> int:
     """Round `size` up to an odd number of 16-value vectors, as `odd_pitch` in csrc does."""
     return (size + 15) // 32 * 32 + 16
+
+
+def _panels(columns: int) -> tuple[int, int]:
+    """The number and the width of `Panels` in csrc."""
+    count = (columns + 63) // 64
+    return count, (columns + 16 * count - 1) // (16 * count) * 16
 
 
 _GEOMETRY = "int[] stride, int[] padding, int[] dilation"
@@ -175,7 +181,10 @@ def bias_act_(x: Tensor, bias: Tensor | None, act: int, with_mask: bool) -> Tens
 @_CONV2D.kernel(_FILTER)
 def winograd_filter(filter_: Tensor, *_: Any) -> Tensor:
     outputs, inputs = filter_.shape[:2]
-    return filter_.new_empty(36 * odd_pitch(inputs * odd_pitch(outputs)))
+    panels, width = _panels(outputs)
+    if inputs * outputs > 128 * 128:
+        return filter_.new_empty(panels * width * 9 * inputs)
+    return filter_.new_empty(panels * ((inputs + 63) // 64) * 36 * _odd_pitch(65 * width))
 
 
 @_CONV2D.kernel(f"({_FORWARD}) -> (Tensor, Tensor)")
@@ -223,9 +232,7 @@ def space_to_depth(like: Tensor, x: Tensor, padding: Sequence[int], size: Sequen
 
 @_CONV2D.kernel(_FILTER)
 def im2col_filter(filter_: Tensor, *others: Any) -> Tensor:
-    outputs, depth = filter_.shape[0], filter_[0].numel()
-    panels = (outputs + 63) // 64
-    width = (outputs + 16 * panels - 1) // (16 * panels) * 16
+    (panels, width), depth = _panels(filter_.shape[0]), filter_[0].numel()
     return filter_.new_empty(panels * width * ((depth + 1) // 2 if others[-1] else depth))
 
 

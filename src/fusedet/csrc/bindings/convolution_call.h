@@ -38,7 +38,8 @@ struct DenseMethod {
                       "fusedet: stride, padding or dilation is out of range");
       const int64_t spare = in[2 + i] + 2 * padding[i] - dilation[i] * (taps[2 + i] - 1) - 1;
       STD_TORCH_CHECK(spare >= 0, "fusedet: the filter is larger than the padded input");
-      return Axis{in[2 + i], spare / stride[i] + 1, taps[2 + i], stride[i], padding[i], dilation[i]};
+      return Axis{in[2 + i],  spare / stride[i] + 1, taps[2 + i], stride[i], padding[i],
+                  dilation[i]};
     };
     return {in[0], in[1], taps[0], axis(0), axis(1)};
   }
@@ -54,7 +55,8 @@ struct ConvolutionCall {
       : shape(shape),
         in(x, {shape.batch, shape.inputs, shape.rows.x_size, shape.columns.x_size}),
         out(x, {shape.batch, shape.outputs, shape.rows.y_size, shape.columns.y_size}),
-        filter_sizes{shape.outputs, Method::filter_inputs(shape), shape.rows.taps, shape.columns.taps} {
+        filter_sizes{shape.outputs, Method::filter_inputs(shape), shape.rows.taps,
+                     shape.columns.taps} {
     STD_TORCH_CHECK(x.numel() > 0 && filter.numel() > 0, "fusedet: expected pixels and channels");
     in.image("filter", filter, filter_sizes, in.math_type());
   }
@@ -62,32 +64,39 @@ struct ConvolutionCall {
   Input input(const Tensor& x, const OptionalTensor& stats, const OptionalTensor& weight,
               const OptionalTensor& bias, int64_t act) const {
     STD_TORCH_CHECK(stats || act == 0, "fusedet: an activation of x needs its stats");
-    return {in.matrix("x", x), in.norm(stats, weight, bias), batch_norm::activation_of(act, Method::kLastActivation)};
+    return {in.matrix("x", x), in.norm(stats, weight, bias),
+            batch_norm::activation_of(act, Method::kLastActivation)};
   }
 };
 
 template <typename Method>
-Tensor filter_op(const Tensor& filter, const OptionalTensor& stats, const OptionalTensor& weight, bool for_bfloat16) {
+Tensor filter_op(const Tensor& filter, const OptionalTensor& stats, const OptionalTensor& weight,
+                 bool for_bfloat16) {
   const Sizes sizes = image_sizes("filter", filter);
   const Shape shape = {1, sizes[1], sizes[0], {.taps = sizes[2]}, {.taps = sizes[3]}};
   const NormCall call(filter, {1, shape.outputs});
   STD_TORCH_CHECK(filter.numel() > 0, "fusedet: expected taps and channels");
   Method::check_filter(filter);
-  STD_TORCH_CHECK(!for_bfloat16 || filter.scalar_type() == ScalarType::Float, "fusedet: expected a filter in float32");
+  STD_TORCH_CHECK(!for_bfloat16 || filter.scalar_type() == ScalarType::Float,
+                  "fusedet: expected a filter in float32");
   const Context context = for_bfloat16 ? Context{Dtype::kBFloat16, nullptr} : call.context();
-  const Tensor prepared = call.allocate_math_if(true, {Method::kAlgorithm.prepared_size(context, shape)});
+  const Tensor prepared =
+      call.allocate_math_if(true, {Method::kAlgorithm.prepared_size(context, shape)});
   Method::kAlgorithm.prepare(context, {shape, call.activation("filter", filter, sizes),
-                                              call.norm(stats, weight, {}), prepared.data_ptr()});
+                                       call.norm(stats, weight, {}), prepared.data_ptr()});
   return prepared;
 }
 
 template <typename Method, typename... Geometry>
-std::tuple<Tensor, Tensor> forward_op(
-    const Tensor& x, const OptionalTensor& x_stats, const OptionalTensor& x_weight,
-    const OptionalTensor& x_bias, int64_t x_act, const Tensor& filter, const Tensor& prepared,
-    const OptionalTensor& stats, const OptionalTensor& weight, const OptionalTensor& bias,
-    const OptionalTensor& residual, int64_t act, bool with_stats, const OptionalTensor& running_mean,
-    const OptionalTensor& running_var, double momentum, double eps, Geometry... geometry) {
+std::tuple<Tensor, Tensor> forward_op(const Tensor& x, const OptionalTensor& x_stats,
+                                      const OptionalTensor& x_weight, const OptionalTensor& x_bias,
+                                      int64_t x_act, const Tensor& filter, const Tensor& prepared,
+                                      const OptionalTensor& stats, const OptionalTensor& weight,
+                                      const OptionalTensor& bias, const OptionalTensor& residual,
+                                      int64_t act, bool with_stats,
+                                      const OptionalTensor& running_mean,
+                                      const OptionalTensor& running_var, double momentum,
+                                      double eps, Geometry... geometry) {
   const ConvolutionCall<Method> call(x, filter, Method::shape(x, filter, geometry...));
   const NormCall& out = call.out;
   const Algorithm& algorithm = Method::kAlgorithm;
@@ -96,8 +105,10 @@ std::tuple<Tensor, Tensor> forward_op(
   algorithm.forward(
       out.context(),
       {call.shape, call.input(x, x_stats, x_weight, x_bias, x_act),
-       out.table("prepared", prepared, {algorithm.prepared_size(out.context(), call.shape)}, out.math_type()),
-       out.norm(stats, weight, bias), out.matrix("residual", residual), batch_norm::activation_of(act), y.data_ptr(),
+       out.table("prepared", prepared, {algorithm.prepared_size(out.context(), call.shape)},
+                 out.math_type()),
+       out.norm(stats, weight, bias), out.matrix("residual", residual),
+       batch_norm::activation_of(act), y.data_ptr(),
        out.stats_params(memory_of(y_stats), running_mean, running_var, momentum, eps)});
   return {y, y_stats};
 }

@@ -7,7 +7,8 @@ namespace {
 
 batch_norm::NormCall checked(const Tensor& x) {
   const batch_norm::NormCall call(x);
-  STD_TORCH_CHECK(!call.empty() && x.scalar_type() != ScalarType::Half, "fusedet: x cannot be empty, or float16");
+  STD_TORCH_CHECK(!call.empty() && x.scalar_type() != ScalarType::Half,
+                  "fusedet: x cannot be empty, or float16");
   return call;
 }
 
@@ -21,7 +22,8 @@ Tensor forward_op(const Tensor& x, double eps) {
 void backward_op(const Tensor& grad, const Tensor& y, const Tensor& invstd, const Tensor& weight) {
   const auto call = checked(grad);
   backward(call.context(), {call.shape, call.matrix("grad", grad), call.matrix("y", y),
-                            call.table("invstd", invstd, {call.shape.rows}, call.math_type()), call.vector("weight", weight)});
+                            call.table("invstd", invstd, {call.shape.rows}, call.math_type()),
+                            call.vector("weight", weight)});
 }
 
 }  // namespace

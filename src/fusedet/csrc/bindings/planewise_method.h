@@ -19,7 +19,8 @@ struct Method : convolution::DenseMethod {
                                   const Sizes& padding, const Sizes& dilation) {
     convolution::Shape shape = DenseMethod::shape(x, filter, stride, padding, dilation);
     const convolution::Axis &v = shape.rows, &h = shape.columns;
-    STD_TORCH_CHECK(v.taps == h.taps && v.stride == h.stride && is_tuned(v.taps, v.stride) && v.dilation == 1 && h.dilation == 1,
+    STD_TORCH_CHECK(v.taps == h.taps && v.stride == h.stride && is_tuned(v.taps, v.stride) &&
+                        v.dilation == 1 && h.dilation == 1,
                     "fusedet: planewise has no kernel for this geometry");
     shape.inputs = shape.outputs;  // which x is then held to
     return shape;

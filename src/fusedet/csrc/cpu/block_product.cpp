@@ -52,7 +52,6 @@ void multiply_in_vectors(const BlockProduct& p) {
 // Widens the operands of two steps at a time, for the float32 product.
 void multiply_in_vectors(const BlockProduct& p) {
   constexpr int kSteps = 2;
-  Upcoming nothing;
   Vec<float> a[kBlock][2 * kSteps], b[kSteps][2][kBlock];
   if (p.steps == 0 && !p.accumulate) *p.c = {};
   for (int64_t first = 0; first < p.steps; first += kSteps) {
@@ -65,8 +64,7 @@ void multiply_in_vectors(const BlockProduct& p) {
     }
     multiply<float>({kBlock, kBlock, steps * kBlock, reinterpret_cast<float*>(a), kSteps * kBlock,
                      1, reinterpret_cast<float*>(b), kBlock, reinterpret_cast<float*>(p.c), kBlock,
-                     p.accumulate || first > 0},
-                    nothing);
+                     p.accumulate || first > 0});
   }
 }
 #endif

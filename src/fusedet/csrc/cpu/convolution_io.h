@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cpu/affine_table.h"
-#include "cpu/exponentials.h"
+#include "cpu/gelu.h"
 #include "kernels/convolution.h"
 
 namespace fusedet::convolution {
@@ -16,7 +16,8 @@ using batch_norm::SumPair;
 
 template <typename M>
 Bounds<M> bounds_of(Activation act) {
-  return {M(act == Activation::kIdentity ? -INFINITY : 0), M(act == Activation::kRelu6 ? 6 : INFINITY)};
+  return {M(act == Activation::kIdentity ? -INFINITY : 0),
+          M(act == Activation::kRelu6 ? 6 : INFINITY)};
 }
 
 // A channels-last tensor. Each access asks for the same channels kAhead pixels on.
@@ -58,14 +59,15 @@ struct InputReader {
       : x(input.x, channels),
         normalized(input.norm.stats),
         norm(batch_norm::forward_table<M>(input.norm, channels)),
- bounds(bounds_of<M>(input.act)) {}
+        bounds(bounds_of<M>(input.act)) {}
 
   FUSEDET_INLINE auto at(int64_t c, int count = kWidth) const {
-    return [x = x, on = normalized, affine = norm.at(c), bounds = bounds, c, count](int64_t pixel) FUSEDET_LAMBDA {
-      const Vec<M> value = x.read(pixel, c, count);
-      if constexpr (kGelu) return affine(value) * Normal<M>(affine(value)).below;
-      return on ? bounds(affine(value)) : value;
-    };
+    return [x = x, on = normalized, affine = norm.at(c), bounds = bounds, c, count](int64_t pixel)
+               FUSEDET_LAMBDA {
+                 const Vec<M> value = x.read(pixel, c, count);
+                 if constexpr (kGelu) return gelu<T>(affine(value));
+                 return on ? bounds(affine(value)) : value;
+               };
   }
 };
 
@@ -140,22 +142,21 @@ struct InputGradWriter {
   FUSEDET_INLINE auto at(int64_t c, int count, Vec<M>& total, Vec<M>& product) const {
     return [&total, &product, dx = dx, added = Image<T, kAhead>(added.data, dx.channels),
             mask = added_mask, x = Image<T, kAhead>(input.x.data, dx.channels),
-            on = input.normalized, norm = input.norm.at(c), bounds = input.bounds, c, count](int64_t pixel, Vec<M> g)
-               FUSEDET_LAMBDA {
-                 if (added.data) g += added.read(pixel, c, count, mask);
-                 if (on) {
-                   const Vec<M> value = x.read(pixel, c, count), z = norm(value);
-                   if constexpr (kGelu) {
-                     const Normal<M> normal(z);
-                     g = rounded<T>(g * (normal.below + z * normal.density));
-                   } else {
-                     g = rounded<T>(unless_clamped(g, z, bounds));
-                   }
-                   total += g;
-                   product += g * (value - norm.mean);
-                 }
-                 store<Subnormals::kMayVanish>(dx.at(pixel, c), g, count);
-               };
+            on = input.normalized, norm = input.norm.at(c), bounds = input.bounds, c,
+            count](int64_t pixel, Vec<M> g) FUSEDET_LAMBDA {
+      if (added.data) g += added.read(pixel, c, count, mask);
+      if (on) {
+        const Vec<M> value = x.read(pixel, c, count), z = norm(value);
+        if constexpr (kGelu) {
+          g = rounded<T>(g * gelu_slope<T>(z));
+        } else {
+          g = rounded<T>(unless_clamped(g, z, bounds));
+        }
+        total += g;
+        product += g * (value - norm.mean);
+      }
+      store<Subnormals::kMayVanish>(dx.at(pixel, c), g, count);
+    };
   }
 };
 
@@ -178,7 +179,8 @@ struct Moments {
   void add_to(SumPair* totals, int64_t pixels) const {
     M lanes[3][kWidth];
     std::memcpy(lanes, this, sizeof(lanes));
-    for (int i = 0; i < kWidth; ++i) totals[i] += batch_norm::shifted({lanes[1][i], lanes[2][i]}, pixels, lanes[0][i]);
+    for (int i = 0; i < kWidth; ++i)
+      totals[i] += batch_norm::shifted({lanes[1][i], lanes[2][i]}, pixels, lanes[0][i]);
   }
 };
 

@@ -1,4 +1,4 @@
-// What softplus and GELU are made of, each to about one rounding error.
+// The two halves of softplus for a register of floats, each to about one rounding error.
 #pragma once
 
 #include "cpu/vec.h"
@@ -33,36 +33,5 @@ FUSEDET_INLINE FloatRegister log1p_of_fraction(FloatRegister x) {
   for (int odd = 13; odd > 0; odd -= 2) series = 2.0f / odd + series * (kept * kept);
   return ratio * series;
 }
-
-// The standard normal distribution at x. GELU is x * below, and its slope below + x * density.
-template <typename M>
-struct Normal {
-  Vec<M> below, density;
-
-  FUSEDET_INLINE explicit Normal(const Vec<M>& x) {
-    constexpr M kPeak = 0.39894228040143267794;
-    for (int i = 0; i < Vec<M>::kParts; ++i) {
-      const auto value = x.parts[i];
-      if constexpr (std::is_same_v<M, double>) {
-        for (int lane = 0; lane < Vec<M>::kLanes; ++lane) {
-          below.parts[i][lane] = std::erfc(-value[lane] * M_SQRT1_2) / 2;
-          density.parts[i][lane] = kPeak * std::exp(-value[lane] * value[lane] / 2);
-        }
-      } else {
-        // Abramowitz and Stegun's 26.2.17. Beyond 10 the tail would turn subnormal, which is slow.
-        auto size = (FloatRegister)((Simd<int32_t, Vec<M>::kLanes>)value & INT32_MAX);
-        size = size > 10.0f ? 10.0f : size;
-        const FloatRegister t = 1.0f / (1.0f + 0.2316419f * size);
-        FloatRegister series = 1.330274429f * t;
-#pragma GCC unroll 4
-        for (const float term : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
-          series = (series + term) * t;
-        density.parts[i] = kPeak * exp_of_negative(-0.5f * size * size);
-        const FloatRegister tail = density.parts[i] * series;
-        below.parts[i] = value < 0 ? tail : 1.0f - tail;
-      }
-    }
-  }
-};
 
 }  // namespace fusedet

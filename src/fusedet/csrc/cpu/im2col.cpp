@@ -6,8 +6,8 @@ namespace fusedet::im2col {
 namespace {
 
 constexpr int64_t kMaxRuns = 32, kMaxGroupPanels = 12;
-// In bytes: a filter that stays in the L2 cache, and the most that is asked for a chunk ahead.
-constexpr int64_t kCachedFilter = 200'000, kMostAhead = 160'000;
+// The bytes of a filter that stays in the L2 cache.
+constexpr int64_t kCachedFilter = 250'000;
 
 // The products of some cells with a panel, in rows of kPanelColumns values.
 template <typename M>
@@ -22,34 +22,26 @@ template <typename T>
 struct Job {
   const Patches& patches;
   const Panels<T>& filter;
-  const Gather<T>& gather;
+  const Source<T>& source;
   std::function<void(const Sums<Math<T>>&)> finish;
-  const void *sources[2], *targets[3];  // the images that those two touch; may be null
+  const void* targets[3];  // the images that it touches; may be null
 };
 
 // A task takes a run of chunks of cells, and a group of panels. The runs follow the shape alone, so
 // any number of threads gives the same bits.
 template <typename T, typename M = Math<T>>
 void multiply_patches(const Job<T>& job) {
-  const auto& [patches, filter, gather, finish, sources, targets] = job;
+  const auto& [patches, filter, source, finish, targets] = job;
   const int64_t cells = patches.cells(), depth = filter.depth;
   const bool is_cached = filter.size() * int64_t(sizeof(M)) <= kCachedFilter;
+  const bool is_dense = patches.target.down.step * patches.target.across.step == 1;
   const int64_t chunk = round_up(ceil_div(cells, ceil_div(cells, is_cached ? 48 : 108)), 6);
   const int64_t chunks = ceil_div(cells, chunk), runs = std::min(chunks, kMaxRuns);
-  const int64_t wanted = std::max(ceil_div(filter.count, kMaxGroupPanels), thread_count() == 1 ? 1 : ceil_div(2 * thread_count(), runs));
+  const int64_t wanted = std::max(ceil_div(filter.count, kMaxGroupPanels),
+                                  thread_count() == 1 ? 1 : ceil_div(2 * thread_count(), runs));
   const int64_t group = ceil_div(filter.count, wanted), groups = ceil_div(filter.count, group);
-  const int64_t span = round_up(ceil_div(depth, std::max<int64_t>(1, ceil_div(depth, kTileColumns))), 4 * kWidth);
-
-  const auto ask_ahead = [&](Upcoming& upcoming, int64_t cell) {
-    const auto ask = [&](int range, const void* image, Placement place, int64_t channels, int64_t first) {
-      const int64_t share = place.down.step * place.across.step, count = chunk * share * channels;
-      const bool pays = image && count * int64_t(sizeof(T)) <= kMostAhead;
-      const int64_t lead = std::max<int64_t>(0, place.down.start) * place.across.size;
-      upcoming.set(range, pays ? static_cast<const T*>(image) + (first * share + lead) * channels : nullptr, count);
-    };
-    for (int i = 0; i < 3 && groups == 1; ++i) ask(1 + i, targets[i], patches.target, filter.columns, cell);
-    for (int i = 0; i < 2 && depth > 0; ++i) ask(4 + i, sources[i], patches.taps.back(), patches.channels, cell + chunk);
-  };
+  const int64_t span =
+      round_up(ceil_div(depth, std::max<int64_t>(1, ceil_div(depth, kTileColumns))), 4 * kWidth);
 
   share_tasks(runs * groups, [&] {
     const Tile<T> tile(0, span);
@@ -59,21 +51,39 @@ void multiply_patches(const Job<T>& job) {
       const int64_t run = task / groups, begin = task % groups * group;
       const int64_t end = std::min(filter.count, begin + group);
       int64_t pixels[kTileRows];
-      Upcoming upcoming;
       for (int64_t index = run * chunks / runs; index < (run + 1) * chunks / runs; ++index) {
         const int64_t cell = index * chunk, rows = std::min(chunk, cells - cell);
         patches.list(patches.target, cell, rows, pixels);
-        ask_ahead(upcoming, cell);
         for (int64_t k = 0; k == 0 || k < depth; k += std::max<int64_t>(span, 1)) {
           const int64_t values = std::min(span, depth - k);
-          gather(patches, {cell, rows, k, values}, tile);
-          for (int64_t row = 0; row < rows && values % kPerWord<T>; ++row) tile.data[row * tile.pitch + values] = {};
+          const bool is_last = k + span >= depth;
+          const int64_t next_k = is_last ? 0 : k + span;
+          const Region next = {is_last ? cell + chunk : cell, chunk, next_k,
+                               std::min(span, depth - next_k)};
+          source.gather(patches, {cell, rows, k, values}, tile);
+          for (int64_t row = 0; row < rows && values % kPerWord<T>; ++row)
+            tile.data[row * tile.pitch + values] = {};
           for (int64_t panel = begin; panel < end; ++panel) {
             M* const sums = buffer + (span < depth ? panel - begin : 0) * chunk * kPanelColumns;
-            const M* next = panel + 1 < end ? filter.at(panel + 1, k) : filter.at(begin, k + span < depth ? k + span : 0);
-            if (!is_cached) upcoming.set(0, next, span / kPerWord<T> * filter.width);
-            multiply<T>(filter.product(tile.data, tile.pitch, rows, panel, k, values, sums), upcoming);
-            if (k + span >= depth) finish({run, pixels, rows, panel * filter.width, filter.columns_of(panel), sums});
+            Upcoming upcoming;
+            for (const void* image : targets) {
+              if (!image || !is_last || !is_dense) continue;
+              const T* const start = static_cast<const T*>(image) + cell * filter.columns;
+              // Few columns are asked for as one range, and a chunk ahead.
+              upcoming.add(
+                  is_cached && groups == 1
+                      ? Patch(start + chunk * filter.columns, chunk * filter.columns)
+                            .part(panel, filter.count)
+                      : Patch(start + panel * filter.width, rows, filter.width, filter.columns));
+            }
+            if (!is_cached)
+              upcoming.add({panel + 1 < end ? filter.at(panel + 1, k) : filter.at(begin, next_k),
+                            span / kPerWord<T> * filter.width});
+            source.foresee(upcoming, patches, next, panel - begin, end - begin);
+            multiply<T>(filter.product(tile.data, tile.pitch, rows, panel, k, values, sums),
+                        upcoming);
+            if (is_last)
+              finish({run, pixels, rows, panel * filter.width, filter.columns_of(panel), sums});
           }
         }
       }
@@ -82,18 +92,26 @@ void multiply_patches(const Job<T>& job) {
 }
 
 template <typename T, typename Reader>
-Gather<T> gather_by(const Reader& reader) {
-  return [reader](const Patches& patches, Region region, Tile<T> tile) { gather(reader, patches, region, tile); };
+Source<T> source_of(const Reader& reader, const void* image, const void* other = nullptr) {
+  return {[reader](const Patches& patches, Region region, Tile<T> tile) {
+            gather(reader, patches, region, tile);
+          },
+          {image, other}};
 }
 
 template <typename T>
-Gather<T> gather_input(const Shape& s, const Input& input) {
-  const bool is_narrow = s.inputs < kWidth && s.rows.taps * s.columns.taps * s.inputs <= kTileColumns;
+Source<T> input_source(const Shape& s, const Input& input) {
+  const bool is_narrow =
+      s.inputs < kWidth && s.rows.taps * s.columns.taps * s.inputs <= kTileColumns;
   if (is_narrow && s.columns.dilation == 1 && !input.norm.stats) {
-    return [s, x = static_cast<const T*>(input.x)](const Patches&, Region region, Tile<T> tile) { gather_narrow(s, x, region, tile); };
+    return {[s, x = static_cast<const T*>(input.x)](const Patches&, Region region, Tile<T> tile) {
+              gather_narrow(s, x, region, tile);
+            },
+            {input.x}};
   }
-  if (input.act == Activation::kGelu) return gather_by<T>(InputReader<T, kAhead, true>(input, s.inputs));
-  return gather_by<T>(InputReader<T, kAhead>(input, s.inputs));
+  if (input.act == Activation::kGelu)
+    return source_of<T>(InputReader<T, kAhead, true>(input, s.inputs), input.x);
+  return source_of<T>(InputReader<T, kAhead>(input, s.inputs), input.x);
 }
 
 template <typename T>
@@ -121,16 +139,23 @@ void forward_as(const ForwardParams& p) {
       moments.add_to(totals.of(sums.run) + sums.column + c, sums.rows);
     });
   };
-  multiply_patches<T>({patches_of_input(p.shape), panels_of<T>(p.shape, p.prepared),
-                       gather_input<T>(p.shape, p.input), finish, {p.input.x}, {p.y, p.residual}});
+  multiply_patches<T>({patches_of_input(p.shape),
+                       panels_of<T>(p.shape, p.prepared),
+                       input_source<T>(p.shape, p.input),
+                       finish,
+                       {p.y, p.residual}});
   totals.store_stats<M>(p);
 }
 
 // The pixels of x whose remainders by the stride are (top, left), and the taps that reach them.
 Patches patches_of_grad(const Shape& s, int64_t top, int64_t left, std::vector<int64_t>& taps) {
   const Axis &v = s.rows, &h = s.columns;
-  Patches patches = {s.batch, ceil_div(v.x_size - top, v.stride), ceil_div(h.x_size - left, h.stride),
-                     s.outputs, {{v.x_size, v.stride, top}, {h.x_size, h.stride, left}}, {}};
+  Patches patches = {s.batch,
+                     ceil_div(v.x_size - top, v.stride),
+                     ceil_div(h.x_size - left, h.stride),
+                     s.outputs,
+                     {{v.x_size, v.stride, top}, {h.x_size, h.stride, left}},
+                     {}};
   for (int64_t tap = v.taps * h.taps - 1; tap >= 0; --tap) {
     const int64_t down = top + v.padding - tap / h.taps * v.dilation;
     const int64_t across = left + h.padding - tap % h.taps * h.dilation;
@@ -142,7 +167,7 @@ Patches patches_of_grad(const Shape& s, int64_t top, int64_t left, std::vector<i
 }
 
 template <typename T, bool kGelu, typename M = Math<T>>
-void input_grad(const BackwardParams& p, const Gather<T>& grads) {
+void input_grad(const BackwardParams& p, const Source<T>& grads) {
   const Shape& s = p.shape;
   const InputReader<T, kAhead, kGelu> input(p.input, s.inputs);
   const InputGradWriter<T, kAhead, kGelu> dx(p, input);
@@ -152,7 +177,8 @@ void input_grad(const BackwardParams& p, const Gather<T>& grads) {
     for_each_vector(sums.columns, [&](int64_t c, int count) FUSEDET_LAMBDA {
       Vec<M> total = {}, product = {};
       auto write = dx.at(sums.column + c, count, total, product);
-      for (int64_t row = 0; row < sums.rows; ++row) write(sums.pixels[row], load(sums.values + row * kPanelColumns + c));
+      for (int64_t row = 0; row < sums.rows; ++row)
+        write(sums.pixels[row], load(sums.values + row * kPanelColumns + c));
       if (p.x_sums) add_sums(totals.of(sums.run) + sums.column + c, total, product);
     });
   };
@@ -165,8 +191,8 @@ void input_grad(const BackwardParams& p, const Gather<T>& grads) {
         const int64_t row = k % s.outputs * s.rows.taps * s.columns.taps + taps[k / s.outputs];
         return static_cast<const M*>(p.filter) + row * s.inputs;
       });
-      multiply_patches<T>({patches, filter, grads, finish, {p.grad.dy, p.grad.sums ? p.grad.x : nullptr},
-                           {p.dx, p.x_sums ? p.input.x : nullptr, p.added}});
+      multiply_patches<T>(
+          {patches, filter, grads, finish, {p.dx, p.x_sums ? p.input.x : nullptr, p.added}});
     }
   }
   totals.store_grad_sums<M>(p);
@@ -174,19 +200,23 @@ void input_grad(const BackwardParams& p, const Gather<T>& grads) {
 
 template <typename T>
 void backward_as(const BackwardParams& p) {
-  const Gather<T> grads = gather_by<T>(GradReader<T, kAhead>(p.grad));
-  if (p.dfilter) filter_grad<T>(p, gather_input<T>(p.shape, p.input), grads);
-  if (p.dx) (p.input.act == Activation::kGelu ? input_grad<T, true> : input_grad<T, false>)(p, grads);
+  const Source<T> grads =
+      source_of<T>(GradReader<T, kAhead>(p.grad), p.grad.dy, p.grad.sums ? p.grad.x : nullptr);
+  if (p.dfilter) filter_grad<T>(p, input_source<T>(p.shape, p.input), grads);
+  if (p.dx)
+    (p.input.act == Activation::kGelu ? input_grad<T, true> : input_grad<T, false>)(p, grads);
 }
 
 int64_t prepared_size(Context context, const Shape& s) {
-  return context.dtype == Dtype::kBFloat16 ? panels_of<BFloat16>(s, nullptr).size() : panels_of<float>(s, nullptr).size();
+  return context.dtype == Dtype::kBFloat16 ? panels_of<BFloat16>(s, nullptr).size()
+                                           : panels_of<float>(s, nullptr).size();
 }
 
 void prepare(Context context, const FilterParams& p) {
   dispatch_without_half(context, [&]<typename T, typename M = Math<T>>(T) {
     const std::vector<M> scales = batch_norm::forward_table<M>(p.folded, p.shape.outputs).scale;
-    panels_of<T>(p.shape, p.prepared).fill_transposed(static_cast<const M*>(p.filter), scales.data());
+    panels_of<T>(p.shape, p.prepared)
+        .fill_transposed(static_cast<const M*>(p.filter), scales.data());
   });
 }
 

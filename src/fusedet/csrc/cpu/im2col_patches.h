@@ -46,7 +46,8 @@ struct Patches {
   void list(Placement place, int64_t first, int64_t count, int64_t* pixels) const {
     const auto [down, across] = place;
     for (int64_t line = first / width, column = first % width; count > 0; ++line, column = 0) {
-      const int64_t y = line % height * down.step + down.start, run = std::min(count, width - column);
+      const int64_t y = line % height * down.step + down.start,
+                    run = std::min(count, width - column);
       const int64_t row = (line / height * down.size + y) * across.size;
       const uint64_t columns = 0 <= y && y < down.size ? across.size : 0;
       for (int64_t i = 0, x = column * across.step + across.start; i < run; ++i, x += across.step) {
@@ -59,7 +60,8 @@ struct Patches {
 
 inline Patches patches_of_input(const Shape& s) {
   const Axis &v = s.rows, &h = s.columns;
-  Patches patches = {s.batch, v.y_size, h.y_size, s.inputs, {{v.y_size, 1, 0}, {h.y_size, 1, 0}}, {}};
+  Patches patches = {s.batch, v.y_size, h.y_size, s.inputs, {{v.y_size, 1, 0}, {h.y_size, 1, 0}},
+                     {}};
   for (int64_t i = 0; i < v.taps; ++i) {
     for (int64_t j = 0; j < h.taps; ++j) {
       patches.taps.push_back({{v.x_size, v.stride, i * v.dilation - v.padding},
@@ -74,8 +76,33 @@ struct Region {
   int64_t row, rows, column, columns;
 };
 
+// Where the matrix comes from.
 template <typename T>
-using Gather = std::function<void(const Patches&, Region, Tile<T>)>;
+struct Source {
+  std::function<void(const Patches&, Region, Tile<T>)> gather;
+  const void* images[2];  // those that it reads; may be null
+
+  // Adds one of several parts of what a region reads. With several taps, the regions of some rows
+  // share the pixels that the last tap covers in the rows after them.
+  void foresee(Upcoming& upcoming, const Patches& patches, Region region, int64_t part = 0,
+               int64_t parts = 1) const {
+    if (patches.taps.empty() || region.row >= patches.cells()) return;
+    const auto [down, across] = patches.taps.back();
+    const int64_t channels = patches.channels, share = down.step * across.step,
+                  depth = patches.depth();
+    for (const void* image : images) {
+      if (!image) continue;
+      const T* const start = static_cast<const T*>(image) + region.row * share * channels;
+      const int64_t size = region.rows * share * channels,
+                    lead = down.start * across.size * channels;
+      const Patch read = depth == channels && share == 1
+                             ? Patch(start + region.column, region.rows, region.columns, channels)
+                             : Patch(start + lead + size + size * region.column / depth,
+                                     size * region.columns / depth);
+      upcoming.add(read.part(part, parts));
+    }
+  }
+};
 
 template <typename T, typename Reader>
 void gather(const Reader& reader, const Patches& patches, Region region, Tile<T> tile) {
@@ -92,7 +119,8 @@ void gather(const Reader& reader, const Patches& patches, Region region, Tile<T>
         auto read = reader.at(begin + c, count);
         T* target = tile.data + first * tile.pitch + offset + begin + c;
         for (int64_t row = first; row < last; ++row, target += tile.pitch) {
-          store<Subnormals::kMayVanish>(target, pixels[row] < 0 ? Vec<Math<T>>{} : read(pixels[row]));
+          store<Subnormals::kMayVanish>(target,
+                                        pixels[row] < 0 ? Vec<Math<T>>{} : read(pixels[row]));
         }
       });
     }
@@ -115,9 +143,11 @@ void gather_narrow(const Shape& s, const T* x, Region region, Tile<T> tile) {
       int64_t left = (column * h.stride - h.padding) * channels;
       for (int64_t i = 0; i < run; ++i, target += tile.pitch, left += h.stride * channels) {
         if (left >= 0 && left + piece + kWidth <= size) {
-          for (int64_t k = 0; k < piece; k += kWidth) std::memcpy(target + k, source + left + k, kWidth * sizeof(T));
+          for (int64_t k = 0; k < piece; k += kWidth)
+            std::memcpy(target + k, source + left + k, kWidth * sizeof(T));
         } else {
-          for (int64_t k = 0; k < piece; ++k) target[k] = uint64_t(left + k) < uint64_t(size) ? source[left + k] : T{};
+          for (int64_t k = 0; k < piece; ++k)
+            target[k] = uint64_t(left + k) < uint64_t(size) ? source[left + k] : T{};
         }
       }
     }
@@ -128,6 +158,6 @@ void gather_narrow(const Shape& s, const T* x, Region region, Tile<T> tile) {
 int64_t backward_workspace(const Shape& shape);
 
 template <typename T>
-void filter_grad(const BackwardParams& p, const Gather<T>& inputs, const Gather<T>& grads);
+void filter_grad(const BackwardParams& p, const Source<T>& inputs, const Source<T>& grads);
 
 }  // namespace fusedet::im2col

@@ -230,8 +230,6 @@ void stage_input(const Shape& shape, const InputReader<BFloat16, kAhead>& input,
   }
 }
 
-const Algorithm kAlgorithm = {
-    prepared_size, backward_workspace, prepare, forward,
-    backward};
+const Algorithm kAlgorithm = {prepared_size, backward_workspace, prepare, forward, backward};
 
 }  // namespace fusedet::implicit_gemm

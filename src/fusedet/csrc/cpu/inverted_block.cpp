@@ -22,7 +22,9 @@ void depthwise_row(const M* const* lines, const M* weights, const M* bias, Bound
       T* const target = results + x * kPanelColumns + c;
       correlate_strip<kTaps, kStride, kPanelColumns>(
           lines, x * kStride * kPanelColumns + c, weights + c * kTaps * kTaps,
-          [&](int i, const Vec<M>& sum) FUSEDET_LAMBDA { store<Subnormals::kMayVanish>(target + i * kPanelColumns, bounds(sum + shift)); });
+          [&](int i, const Vec<M>& sum) FUSEDET_LAMBDA {
+            store<Subnormals::kMayVanish>(target + i * kPanelColumns, bounds(sum + shift));
+          });
     }
   }
 }
@@ -48,45 +50,62 @@ class Block {
         expand_bias_(folded_bias<M>(p.expand, p.shape.outputs)),
         depthwise_bias_(folded_bias<M>(p.depthwise, p.shape.outputs)),
         bounds_(bounds_of<M>(p.hidden_act)),
-        output_({.shape = {.outputs = p.outputs}, .folded = p.project.folded, .residual = p.adds_input ? p.x : nullptr, .act = p.act, .y = p.y}),
+        output_({.shape = {.outputs = p.outputs},
+                 .folded = p.project.folded,
+                 .residual = p.adds_input ? p.x : nullptr,
+                 .act = p.act,
+                 .y = p.y}),
         line_(std::max(padded_width(h_), h_.padding + h_.x_size) * kPanelColumns) {}
 
   void run(int64_t image, int64_t top, int64_t bottom) const {
-    const int64_t width = h_.y_size, pixels = (bottom - top) * width, rows_at_once = ceil_div(kProjectedPixels, width);
+    const int64_t width = h_.y_size, pixels = (bottom - top) * width,
+                  rows_at_once = ceil_div(kProjectedPixels, width);
     const int64_t first_pixel = (image * v_.y_size + top) * width;
     M* const ring = scratch<M>(0, (v_.taps + 1) * line_);  // Its last line stays zero.
     T* const hidden = scratch<T>(1, (rows_at_once * width + kStrip) * kPanelColumns);
     M* const sums = scratch<M>(2, project_.count * pixels * kPanelColumns);
     std::fill_n(ring, (v_.taps + 1) * line_, M(0));
-    const auto convolve = for_geometry(h_, []<int kTaps, int kStride> { return &depthwise_row<kTaps, kStride, T, M>; });
-    Upcoming upcoming;
+    const auto convolve = for_geometry(
+        h_, []<int kTaps, int kStride> { return &depthwise_row<kTaps, kStride, T, M>; });
     for (int64_t panel = 0; panel < expand_.count; ++panel) {
       const int64_t c = panel * expand_.width, channels = expand_.columns_of(panel);
       int64_t next_row = 0, waiting = 0;
-      if (expand_.data) upcoming.set(1, expand_.at(panel + 1, 0), expand_.words * expand_.width);
       for (int64_t y = top; y < bottom; ++y) {
         const M* lines[kMostTaps];
         for (int64_t k = 0, row = y * v_.stride - v_.padding; k < v_.taps; ++k, ++row) {
           const bool is_inside = 0 <= row && row < v_.x_size;
           M* const line = ring + (is_inside ? row % v_.taps : v_.taps) * line_;
           if (is_inside && row >= next_row) {
-            expand_row(image * v_.x_size + row, panel, line + h_.padding * kPanelColumns, upcoming);
+            expand_row(image * v_.x_size + row, panel, line + h_.padding * kPanelColumns);
             next_row = row + 1;
           }
           lines[k] = line;
         }
-        convolve(lines, static_cast<const M*>(p_.depthwise.prepared) + c * v_.taps * h_.taps, &depthwise_bias_[c], bounds_,
-                 channels, width, hidden + waiting * kPanelColumns);
+        convolve(lines, static_cast<const M*>(p_.depthwise.prepared) + c * v_.taps * h_.taps,
+                 &depthwise_bias_[c], bounds_, channels, width, hidden + waiting * kPanelColumns);
         waiting += width;
         if (waiting < rows_at_once * width && y + 1 < bottom) continue;
         const int64_t done = (y + 1 - top) * width - waiting;
         const bool is_last = panel + 1 == expand_.count;
-        if (is_last) upcoming.set(2, output_.y.data + (first_pixel + done) * p_.outputs, 2 * waiting * p_.outputs);
         for (int64_t part = 0; part < project_.count; ++part) {
           // With one panel, nothing has to wait for the next.
           M* const own = sums + (expand_.count > 1 ? part * pixels + done : 0) * kPanelColumns;
-          if (done == 0) upcoming.set(3, project_.at(part, c + channels), channels / kPerWord<T> * project_.width);
-          multiply<T>(project_.product(hidden, kPanelColumns, waiting, part, c, channels, own), upcoming);
+          Upcoming upcoming;
+          if (is_last) {
+            upcoming.add(Patch(output_.y.data + (first_pixel + done + waiting) * p_.outputs,
+                               waiting * p_.outputs)
+                             .part(part, project_.count));
+          } else {  // The next panel's filters are asked for along the whole band.
+            const auto share = [&](Patch patch) {
+              return patch.part((y - top) / rows_at_once, ceil_div(bottom - top, rows_at_once));
+            };
+            upcoming.add(
+                share({project_.at(part, c + channels), channels / kPerWord<T> * project_.width}));
+            if (expand_.data && part == 0)
+              upcoming.add(share({expand_.at(panel + 1, 0), expand_.words * expand_.width}));
+          }
+          multiply<T>(project_.product(hidden, kPanelColumns, waiting, part, c, channels, own),
+                      upcoming);
           if (is_last) write(own, first_pixel + done, waiting, part);
         }
         waiting = 0;
@@ -95,18 +114,20 @@ class Block {
   }
 
  private:
-  void expand_row(int64_t row, int64_t panel, M* line, Upcoming& upcoming) const {
+  void expand_row(int64_t row, int64_t panel, M* line) const {
     const int64_t width = h_.x_size, inputs = p_.inputs, c = panel * expand_.width;
     const T* const x = static_cast<const T*>(p_.x) + row * width * inputs;
-    if (panel == 0) upcoming.set(0, x + width * inputs, width * inputs);
     if (expand_.data) {
       Product<M> product = expand_.product(x, inputs, width, panel, 0, inputs, line);
       product.bias = &expand_bias_[c];
       product.bounds = bounds_;
+      Upcoming upcoming;
+      if (panel == 0) upcoming.add({x + width * inputs, width * inputs});
       return multiply<T>(product, upcoming);
     }
     for (int64_t i = 0, channels = expand_.columns_of(panel); i < width; ++i) {
       for_each_vector(channels, [&](int64_t j, int count) FUSEDET_LAMBDA {
+        __builtin_prefetch(x + (i + width) * inputs + c + j, 0, 2);
         store(line + i * kPanelColumns + j, load(x + i * inputs + c + j, count));
       });
     }
@@ -115,7 +136,8 @@ class Block {
   void write(const M* sums, int64_t first, int64_t pixels, int64_t part) const {
     for_each_vector(project_.columns_of(part), [&](int64_t c, int count) FUSEDET_LAMBDA {
       auto write_pixel = output_.at(part * project_.width + c, count);
-      for (int64_t i = 0; i < pixels; ++i) write_pixel(first + i, load(sums + i * kPanelColumns + c));
+      for (int64_t i = 0; i < pixels; ++i)
+        write_pixel(first + i, load(sums + i * kPanelColumns + c));
     });
   }
 
@@ -134,13 +156,16 @@ class Block {
 void infer(Context context, const Params& p) {
   const auto& [batch, inputs, hidden, v, h] = p.shape;
   const int64_t row_bytes = sizeof(float) * (h.y_size * p.outputs + v.stride * h.x_size * p.inputs);
-  const int64_t wanted = round_up(ceil_div(v.y_size * row_bytes, kBandBytes), ceil_div(thread_count(), batch));
+  const int64_t wanted =
+      round_up(ceil_div(v.y_size * row_bytes, kBandBytes), ceil_div(thread_count(), batch));
   const int64_t bands = std::min(v.y_size, wanted);
   dispatch_without_half(context, [&](auto element) {
     const Block<decltype(element)> block(p);
     const int64_t rows = p.shape.rows.y_size;
     share_tasks(p.shape.batch * bands, [&] {
-      return [&](int64_t task) { block.run(task / bands, task % bands * rows / bands, (task % bands + 1) * rows / bands); };
+      return [&](int64_t task) {
+        block.run(task / bands, task % bands * rows / bands, (task % bands + 1) * rows / bands);
+      };
     });
   });
 }

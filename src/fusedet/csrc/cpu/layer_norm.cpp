@@ -26,18 +26,22 @@ FUSEDET_INLINE M mean_of(int64_t channels, const Term& term) {
 
 template <typename Body>
 void for_each_row(batch_norm::Matrix shape, const Body& body) {
-  parallel_for(shape.rows, ceil_div(kGrainElements, shape.channels), [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) body(row, shape.channels);
-  });
+  parallel_for(shape.rows, ceil_div(kGrainElements, shape.channels),
+               [&](int64_t begin, int64_t end) {
+                 for (int64_t row = begin; row < end; ++row) body(row, shape.channels);
+               });
 }
 
 template <typename T, typename M = Math<T>>
 void forward_as(const ForwardParams p) {
   for_each_row(p.shape, [p](int64_t row, int64_t channels) FUSEDET_LAMBDA {
     T* const x = static_cast<T*>(p.x) + row * channels;
-    const auto mean = Vec<M>::all(mean_of<M>(channels, [&](int64_t c, int count) FUSEDET_LAMBDA { return load(x + c, count); }));
+    const auto mean = Vec<M>::all(mean_of<M>(
+        channels, [&](int64_t c, int count) FUSEDET_LAMBDA { return load(x + c, count); }));
     const auto gap = [&](int64_t c, int count) FUSEDET_LAMBDA { return load(x + c, count) - mean; };
-    const M var = mean_of<M>(channels, [&](int64_t c, int count) FUSEDET_LAMBDA { return gap(c, count) * gap(c, count); });
+    const M var = mean_of<M>(channels, [&](int64_t c, int count) FUSEDET_LAMBDA {
+      return gap(c, count) * gap(c, count);
+    });
     const M invstd = static_cast<M*>(p.invstd)[row] = 1 / std::sqrt(var + M(p.eps));
     for_each_vector(channels, [&](int64_t c, int count) FUSEDET_LAMBDA {
       store<Subnormals::kMayVanish>(x + c, gap(c, count) * Vec<M>::all(invstd), count);
@@ -54,10 +58,13 @@ void backward_as(const BackwardParams p) {
       return load(grad + c, count) * load(static_cast<const M*>(p.weight) + c, count);
     };
     const auto mean = Vec<M>::all(mean_of<M>(channels, dy));
-    const auto slope = Vec<M>::all(mean_of<M>(channels, [&](int64_t c, int count) FUSEDET_LAMBDA { return dy(c, count) * load(y + c, count); }));
+    const auto slope = Vec<M>::all(mean_of<M>(channels, [&](int64_t c, int count) FUSEDET_LAMBDA {
+      return dy(c, count) * load(y + c, count);
+    }));
     const auto invstd = Vec<M>::all(static_cast<const M*>(p.invstd)[row]);
     for_each_vector(channels, [&](int64_t c, int count) FUSEDET_LAMBDA {
-      store<Subnormals::kMayVanish>(grad + c, (dy(c, count) - mean - slope * load(y + c, count)) * invstd, count);
+      store<Subnormals::kMayVanish>(
+          grad + c, (dy(c, count) - mean - slope * load(y + c, count)) * invstd, count);
     });
   });
 }

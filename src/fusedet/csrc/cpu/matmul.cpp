@@ -23,11 +23,10 @@ FUSEDET_INLINE Vec<M> add_products(Vec<M> sum, const Vec<M>& a, const Vec<M>& b)
 }
 
 template <typename T, int kHeight, int kAcross, typename M>
-__attribute__((noinline)) void multiply_block(const Product<M>& p, const char* ahead) {
+__attribute__((noinline)) void multiply_block(const Product<M>& p) {
   Vec<M> sums[kHeight][kAcross] = {};
   const M *a = p.a, *b = p.b;
   for (int64_t k = 0; k < p.depth; ++k, a += p.a_depth_step, b += p.b_pitch) {
-    __builtin_prefetch(ahead + k * Upcoming::kLine, 0, 2);
     Vec<M> row[kAcross];
 #pragma GCC unroll 4
     for (int j = 0; j < kAcross; ++j) row[j] = load(b + j * kWidth);
@@ -47,7 +46,8 @@ __attribute__((noinline)) void multiply_block(const Product<M>& p, const char* a
   };
   if (p.accumulate) for_each_sum([](Vec<M>& sum, M* c, int) FUSEDET_LAMBDA { sum += load(c); });
   if (p.bias) {
-    for_each_sum([&](Vec<M>& sum, M*, int column) FUSEDET_LAMBDA { sum = p.bounds(sum + load(p.bias + column)); });
+    for_each_sum([&](Vec<M>& sum, M*, int column)
+                     FUSEDET_LAMBDA { sum = p.bounds(sum + load(p.bias + column)); });
   }
   for_each_sum([](Vec<M>& sum, M* c, int) FUSEDET_LAMBDA { store(c, sum); });
 }
@@ -55,16 +55,15 @@ __attribute__((noinline)) void multiply_block(const Product<M>& p, const char* a
 }  // namespace
 
 template <typename T>
-void multiply(const Product<Math<T>>& product, Upcoming& upcoming) {
+void multiply(const Product<Math<T>>& product, Upcoming upcoming) {
   using M = Math<T>;
-  multiply_in_blocks<M>(product, upcoming,
-                        []<int kHeight, int kAcross>(const Product<M>& p, const char* ahead) {
-                          multiply_block<T, kHeight, kAcross>(p, ahead);
-                        });
+  multiply_in_blocks<M>(product, upcoming, []<int kHeight, int kAcross>(const Product<M>& p) {
+    multiply_block<T, kHeight, kAcross>(p);
+  });
 }
 
-template void multiply<float>(const Product<float>&, Upcoming&);
-template void multiply<double>(const Product<double>&, Upcoming&);
-template void multiply<BFloat16>(const Product<float>&, Upcoming&);
+template void multiply<float>(const Product<float>&, Upcoming);
+template void multiply<double>(const Product<double>&, Upcoming);
+template void multiply<BFloat16>(const Product<float>&, Upcoming);
 
 }  // namespace fusedet

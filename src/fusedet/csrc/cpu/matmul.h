@@ -1,6 +1,7 @@
 // Small matrix products on one thread, for operands that were laid out to suit them.
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/vec.h"
 
 namespace fusedet {
@@ -37,38 +38,37 @@ struct Product {
   }
 };
 
-// Memory that is needed soon, which products draw into the cache a few lines at a time.
-class Upcoming {
- public:
-  static constexpr int kRanges = 6;
-  static constexpr int64_t kLine = 64;
+// a and b hold words of T, and the depth counts those. Meanwhile it asks for all of `upcoming`.
+template <typename T>
+void multiply(const Product<Math<T>>& product, Upcoming upcoming = {});
 
-  // Replaces a range. Those with lower numbers go first.
-  template <typename T>
-  void set(int range, const T* start, int64_t count) {
-    ranges_[range] = {uintptr_t(start), uintptr_t(start) + (start ? count * sizeof(T) : 0)};
-  }
+// Where the CPU multiplies 16-bit integers twice as fast as floats, each row of a and each column
+// of b can be scaled and rounded to 13 bits. A word then holds two of them.
+#if defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
+constexpr bool kHasIntegerProducts = true;
+#else
+constexpr bool kHasIntegerProducts = false;
+#endif
 
-  // Null once all is handed out.
-  const char* take(int64_t lines) {
-    for (auto& [begin, end] : ranges_) {
-      if (begin < end) return reinterpret_cast<const char*>((begin += lines * kLine) - lines * kLine);
-    }
-    return nullptr;
-  }
-
- private:
-  struct {
-    uintptr_t begin, end;
-  } ranges_[kRanges] = {};
+// A matrix of floats, or of their words. The depth is at most kRoundedDepth values.
+struct Rounding {
+  const float* values;
+  int64_t pitch, depth, count;  // the count is of a's rows, or of b's columns
+  float* words;                 // may be `values`
+  int64_t words_pitch;
+  float* scales;
 };
 
-// a and b hold words of T, and the depth counts those.
-template <typename T>
-void multiply(const Product<Math<T>>& product, Upcoming& upcoming);
+constexpr int64_t kRoundedDepth = 128;
 
-// The same with each row of a and each column of b scaled and rounded to 13 bits, where the CPU
-// multiplies 16-bit integers twice as fast. One of a's steps is 1, along a multiple of kWidth.
-void multiply_rounded(const Product<float>& product, Upcoming& upcoming);
+// The words along a depth that is a multiple of kWidth.
+inline int64_t rounded_words(int64_t depth) { return round_up(depth / 2, kWidth); }
+
+// The depth runs along the rows, or down the columns. Values k and k + half share a word.
+void round_rows(Rounding matrix, int64_t half);
+void round_columns(Rounding matrix, int64_t half);
+
+void multiply_rounded(const Product<float>& words, const float* row_scales,
+                      const float* column_scales, Upcoming upcoming);
 
 }  // namespace fusedet

@@ -20,10 +20,9 @@ void multiply_strip(P p, Upcoming& upcoming, const Core& core) {
     if (p.columns < kAcross * kWidth) return multiply_strip<kAcross - 1>(p, upcoming, core);
   }
   while (p.rows > 0) {
-    const char* ahead = upcoming.take(p.depth);
-    if (!ahead) ahead = reinterpret_cast<const char*>(p.b);
+    upcoming.step();
     const auto run = [&]<int kHeight>() FUSEDET_LAMBDA {
-      core.template operator()<kHeight, kAcross>(p, ahead);
+      core.template operator()<kHeight, kAcross>(p);
       p.skip_rows(kHeight);
     };
     p.rows >= kRows&& p.rows != 8 ? run.template operator()<kRows>()
@@ -33,9 +32,11 @@ void multiply_strip(P p, Upcoming& upcoming, const Core& core) {
   }
 }
 
-// Calls core<rows, vectors across>(product, memory to ask for) for each block.
+// Calls core<rows, vectors across>(product) for each block.
 template <typename M, typename P, typename Core>
 void multiply_in_blocks(P rest, Upcoming& upcoming, const Core& core) {
+  upcoming.spread_over(ceil_div(rest.columns, kVectors<M> * kWidth) * ceil_div(rest.depth, kDepth) *
+                       ceil_div(rest.rows, kRows));
   while (rest.columns > 0) {
     // Strips of like widths, since a narrow last one would leave most registers idle.
     const int64_t left = rest.columns / kWidth;

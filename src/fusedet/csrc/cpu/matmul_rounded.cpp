@@ -1,7 +1,4 @@
 // A word holds two integers: those at depth k and at k + half. So packing needs no shuffle.
-#include <array>
-#include <bit>
-
 #include "cpu/matmul_blocks.h"
 #include "cpu/pairs.h"
 
@@ -11,7 +8,7 @@ namespace fusedet {
 namespace {
 
 constexpr int kLargest = 4095;
-static_assert(2 * kDepth * kLargest * kLargest <= INT32_MAX);
+static_assert(2 * kDepth == kRoundedDepth && kRoundedDepth * kLargest * kLargest <= INT32_MAX);
 
 using Ints = Simd<int32_t, Pairs::kLanes>;
 
@@ -46,12 +43,11 @@ struct IntProduct : Product<float> {
 };
 
 template <int kHeight, int kAcross>
-__attribute__((noinline)) void multiply_block(const IntProduct& p, const char* ahead) {
+__attribute__((noinline)) void multiply_block(const IntProduct& p) {
   constexpr int kParts = kAcross * Pairs::kParts;
   Ints sums[kHeight][kParts] = {};
   const float *a = p.a, *b = p.b;
   for (int64_t k = 0; k < p.depth; ++k, a += p.a_depth_step, b += p.b_pitch) {
-    __builtin_prefetch(ahead + k * Upcoming::kLine, 0, 2);
     Ints row[kParts];
 #pragma GCC unroll 4
     for (int j = 0; j < kParts; ++j) row[j] = (Ints)widen<Pairs::kLanes>(b + j * Pairs::kLanes);
@@ -92,13 +88,6 @@ struct Largest {
   FUSEDET_INLINE Vec<float> scales() const {
     return std::bit_cast<Vec<float>>(bits) * Vec<float>::all(1.0f / kLargest);
   }
-
-  FUSEDET_INLINE float scale() const {
-    int32_t most = 0;
-    for (const int32_t lane : std::bit_cast<std::array<int32_t, kWidth>>(bits))
-      most = std::max(most, lane);
-    return std::bit_cast<float>(most) * (1.0f / kLargest);
-  }
 };
 
 FUSEDET_INLINE void store_words(float* target, const Vec<float>& low, const Vec<float>& high,
@@ -110,67 +99,58 @@ FUSEDET_INLINE void store_words(float* target, const Vec<float>& low, const Vec<
   store(target, std::bit_cast<Vec<float>>(words));
 }
 
-// Packs a matrix whose rows are the depth.
-void pack_columns(const float* source, int64_t pitch, int64_t depth, int64_t half, int64_t columns,
-                  float* words, float* scales) {
-  const int64_t words_pitch = odd_pitch(columns);
-  for (int64_t c = 0; c < columns; c += kWidth) {
-    Largest largest;
-    for (int64_t k = 0; k < depth; ++k) largest.add(load(source + k * pitch + c));
-    const Vec<float> scale = largest.scales();
-    const auto factor =
-        Vec<float>::from_parts([&](int i) FUSEDET_LAMBDA { return 1 / scale.parts[i]; });
-    store(scales + c, scale);
-    for (int64_t k = 0; k < half; ++k) {
-      const float* low = source + k * pitch + c;
-      store_words(words + k * words_pitch + c, load(low),
-                  k + half < depth ? load(low + half * pitch) : Vec<float>{}, factor);
-    }
-  }
-}
-
-// Packs a matrix whose columns are the depth.
-void pack_rows(const float* source, int64_t pitch, int64_t depth, int64_t half, int64_t rows,
-               float* words, float* scales) {
-  for (int64_t row = 0; row < rows; ++row) {
-    Largest largest;
-    for (int64_t k = 0; k < depth; k += kWidth) largest.add(load(source + row * pitch + k));
-    scales[row] = largest.scale();
-  }
-  for (int64_t row = 0; row < rows; ++row, source += pitch, words += odd_pitch(half)) {
-    const auto factor = Vec<float>::all(1 / scales[row]);
-    for (int64_t k = 0; k < half; k += kWidth) {
-      store_words(words + k, load(source + k),
-                  k + half < depth ? load(source + k + half) : Vec<float>{}, factor);
-    }
-  }
-}
-
 }  // namespace
 
-void multiply_rounded(const Product<float>& p, Upcoming& upcoming) {
-  const bool by_rows = p.a_depth_step == 1;
-  const int64_t half = round_up(ceil_div(p.depth, 2), by_rows ? kWidth : 1);
-  float* const a = scratch<float>(0, odd_pitch(p.rows) * odd_pitch(half));
-  float* const b = scratch<float>(1, half * odd_pitch(p.columns));
-  float *const row_scales = scratch<float>(2, p.rows), *const column_scales =
-                                                           scratch<float>(3, p.columns);
-  (by_rows ? pack_rows : pack_columns)(p.a, by_rows ? p.a_row_step : p.a_depth_step, p.depth, half,
-                                       p.rows, a, row_scales);
-  pack_columns(p.b, p.b_pitch, p.depth, half, p.columns, b, column_scales);
-  const IntProduct packed = {
-      {p.rows, p.columns, half, a, by_rows ? odd_pitch(half) : 1, by_rows ? 1 : odd_pitch(p.rows),
-       b, odd_pitch(p.columns), p.c, p.c_pitch, p.accumulate},
-      row_scales,
-      column_scales};
-  multiply_in_blocks<float>(packed, upcoming,
-                            []<int kHeight, int kAcross>(const IntProduct& p, const char* ahead) {
-                              multiply_block<kHeight, kAcross>(p, ahead);
-                            });
+void round_columns(const Rounding m, int64_t half) {
+  for (int64_t c = 0; c < m.count; c += kWidth) {
+    Largest early, late;
+    const auto read = [&](int64_t k) FUSEDET_LAMBDA {
+      return k < m.depth ? load(m.values + k * m.pitch + c) : Vec<float>{};
+    };
+    for (int64_t k = 0; k < half; ++k) early.add(read(k)), late.add(read(k + half));
+    early.add(std::bit_cast<Vec<float>>(late.bits));
+    const Vec<float> scale = early.scales();
+    const auto factor =
+        Vec<float>::from_parts([&](int i) FUSEDET_LAMBDA { return 1 / scale.parts[i]; });
+    store(m.scales + c, scale);
+    for (int64_t k = 0; k < half; ++k)
+      store_words(m.words + k * m.words_pitch + c, read(k), read(k + half), factor);
+  }
 }
-#else
-void multiply_rounded(const Product<float>& product, Upcoming& upcoming) {
-  multiply<float>(product, upcoming);
+
+void round_rows(const Rounding m, int64_t half) {
+  for (int64_t first = 0; first < m.count; first += kWidth) {
+    const int rows = std::min<int64_t>(kWidth, m.count - first);
+    const float* const values = m.values + first * m.pitch;
+    Largest of_row[kWidth], largest;
+    for (int row = 0; row < rows; ++row) {
+      Largest own;
+      for (int64_t k = 0; k < m.depth; k += kWidth) own.add(load(values + row * m.pitch + k));
+      of_row[row] = own;
+    }
+    transpose([&](int row) FUSEDET_LAMBDA { return std::bit_cast<Vec<float>>(of_row[row].bits); },
+              [&](int, const Vec<float>& lanes) FUSEDET_LAMBDA { largest.add(lanes); });
+    const Vec<float> scale = largest.scales();
+    float factors[kWidth];
+    store(factors,
+          Vec<float>::from_parts([&](int i) FUSEDET_LAMBDA { return 1 / scale.parts[i]; }));
+    store(m.scales + first, scale, rows);
+    for (int row = 0; row < rows; ++row) {
+      const float* const source = values + row * m.pitch;
+      for (int64_t k = 0; k < half; k += kWidth) {
+        store_words(m.words + (first + row) * m.words_pitch + k, load(source + k),
+                    k + half < m.depth ? load(source + k + half) : Vec<float>{},
+                    Vec<float>::all(factors[row]));
+      }
+    }
+  }
+}
+
+void multiply_rounded(const Product<float>& words, const float* row_scales,
+                      const float* column_scales, Upcoming upcoming) {
+  multiply_in_blocks<float>(
+      IntProduct{words, row_scales, column_scales}, upcoming,
+      []<int kHeight, int kAcross>(const IntProduct& p) { multiply_block<kHeight, kAcross>(p); });
 }
 #endif
 

@@ -15,7 +15,8 @@ FUSEDET_INLINE Vec<Math<T>> words_down(int64_t row, int64_t rows, const Read& re
   if constexpr (kPerWord<T> == 1) {
     return read(row);
   } else {
-    return std::bit_cast<Vec<float>>(paired(read(row), row + 1 < rows ? read(row + 1) : Vec<float>{}));
+    return std::bit_cast<Vec<float>>(
+        paired(read(row), row + 1 < rows ? read(row + 1) : Vec<float>{}));
   }
 }
 
@@ -37,7 +38,7 @@ struct Panels {
 
   int64_t size() const { return count * words * width; }
   int64_t columns_of(int64_t panel) const { return std::min(width, columns - panel * width); }
-  M* at(int64_t panel, int64_t k) const { return data + (panel * words + k / kPerWord<T>) * width; }
+  M* at(int64_t panel, int64_t k) const { return data + (panel * words + k / kPerWord<T>)*width; }
 
   // Of the rows of `a` with `values` rows of a panel from k on. c's rows are kPanelColumns apart.
   Product<M> product(const T* a, int64_t pitch, int64_t rows, int64_t panel, int64_t k,
@@ -69,9 +70,9 @@ struct Panels {
           M* target = at(c / width, first) + c % width;
           for (int k = 0; k < rows; k += kPerWord<T>, target += width) {
             store(target, words_down<T>(k, rows, [&](int64_t row) FUSEDET_LAMBDA {
-              __builtin_prefetch(starts[row] + c + 4 * kWidth, 0, 2);
-              return load(starts[row] + c, lanes);
-            }));
+                    __builtin_prefetch(starts[row] + c + 4 * kWidth, 0, 2);
+                    return load(starts[row] + c, lanes);
+                  }));
           }
         }
       }

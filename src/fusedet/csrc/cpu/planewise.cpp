@@ -27,10 +27,12 @@ struct Bands {
   void for_each(int64_t channels, const Body& body) const {
     parallel_for(count * vectors, 4, [&](int64_t begin, int64_t end) {
       for (int64_t task = begin; task < end; ++task) {
-        const int64_t band = task / vectors, c = task % vectors * kWidth, top = band % per_image * height;
-        for_each_vector(std::min<int64_t>(kWidth, channels - c), [&](int64_t, int lanes) FUSEDET_LAMBDA {
-          body(band, band / per_image, top, std::min(rows, top + height), c, lanes);
-        });
+        const int64_t band = task / vectors, c = task % vectors * kWidth,
+                      top = band % per_image * height;
+        for_each_vector(std::min<int64_t>(kWidth, channels - c),
+                        [&](int64_t, int lanes) FUSEDET_LAMBDA {
+                          body(band, band / per_image, top, std::min(rows, top + height), c, lanes);
+                        });
       }
     });
   }
@@ -66,12 +68,15 @@ void arrange_filter(const Shape& s, const M* filter, const M* scales, M* arrange
 }
 
 template <int kTaps, int kStride, typename M>
-void correlate_row(const Vec<M>* plane, int64_t pitch, const M* weights, int64_t count, Vec<M>* results) {
+void correlate_row(const Vec<M>* plane, int64_t pitch, const M* weights, int64_t count,
+                   Vec<M>* results) {
   const M* lines[kTaps];
-  for (int row = 0; row < kTaps; ++row) lines[row] = reinterpret_cast<const M*>(plane + row * pitch);
+  for (int row = 0; row < kTaps; ++row)
+    lines[row] = reinterpret_cast<const M*>(plane + row * pitch);
   for (int64_t x = 0; x < count; x += kStrip) {
     correlate_strip<kTaps, kStride, kWidth>(lines, x * kStride * kWidth, weights,
-                                            [&](int i, const Vec<M>& sum) FUSEDET_LAMBDA { results[x + i] = sum; });
+                                            [&](int i, const Vec<M>& sum)
+                                                FUSEDET_LAMBDA { results[x + i] = sum; });
   }
 }
 
@@ -82,14 +87,20 @@ void forward_as(const ForwardParams& p) {
   const InputReader<T, kAhead> input(p.input, p.shape.inputs);
   const OutputWriter<T, kAhead> output(p);
   GroupSums sums(p.y_stats.stats ? bands.count : 0, p.shape.outputs);
-  const auto correlate = for_geometry(h, []<int kTaps, int kStride> { return &correlate_row<kTaps, kStride, M>; });
+  const auto correlate =
+      for_geometry(h, []<int kTaps, int kStride> { return &correlate_row<kTaps, kStride, M>; });
   const int64_t pitch = padded_width(h);
-  bands.for_each(p.shape.outputs, [&](int64_t band, int64_t image, int64_t top, int64_t bottom, int64_t c, int lanes) FUSEDET_LAMBDA {
-    const int64_t rows = (bottom - top - 1) * v.stride + v.taps, width = h.y_size, count = (bottom - top) * width;
-    Vec<M>*const plane = scratch<Vec<M>>(0, rows * pitch), *const results = scratch<Vec<M>>(1, count + kStrip);
-    Window{image, v.x_size, h.x_size, top * v.stride - v.padding, rows, -h.padding, pitch}.stage(plane, input.at(c, lanes));
+  bands.for_each(p.shape.outputs, [&](int64_t band, int64_t image, int64_t top, int64_t bottom,
+                                      int64_t c, int lanes) FUSEDET_LAMBDA {
+    const int64_t rows = (bottom - top - 1) * v.stride + v.taps, width = h.y_size,
+                  count = (bottom - top) * width;
+    Vec<M>*const plane = scratch<Vec<M>>(0, rows * pitch), *const results =
+                                                               scratch<Vec<M>>(1, count + kStrip);
+    Window{image, v.x_size, h.x_size, top * v.stride - v.padding, rows, -h.padding, pitch}.stage(
+        plane, input.at(c, lanes));
     const M* const weights = static_cast<const M*>(p.prepared) + c * v.taps * h.taps;
-    for (int64_t y = 0; y < bottom - top; ++y) correlate(plane + y * v.stride * pitch, pitch, weights, width, results + y * width);
+    for (int64_t y = 0; y < bottom - top; ++y)
+      correlate(plane + y * v.stride * pitch, pitch, weights, width, results + y * width);
     auto write = output.at(c, lanes);
     const int64_t first = (image * v.y_size + top) * width;
     Moments<M> moments = {write(first, results[0])};
@@ -99,7 +110,8 @@ void forward_as(const ForwardParams& p) {
   sums.store_stats<M>(p);
 }
 
-// A tap that reaches some of x's pixels, and where in the plane the first of them finds y's gradient.
+// A tap that reaches some of x's pixels, and where in the plane the first of them finds y's
+// gradient.
 struct Reach {
   int64_t tap, offset;
 };
@@ -129,14 +141,19 @@ void take_gradients(const Vec<M>* plane, const std::vector<Reach>& reaches, cons
   }
 }
 
-Bands backward_bands(const Shape& s) { return {s, s.rows.x_size, ceil_div(s.columns.y_size, s.rows.stride)}; }
+Bands backward_bands(const Shape& s) {
+  return {s, s.rows.x_size, ceil_div(s.columns.y_size, s.rows.stride)};
+}
 
-int64_t filter_size(const Shape& s) { return round_up(s.outputs, kWidth) * s.rows.taps * s.columns.taps; }
+int64_t filter_size(const Shape& s) {
+  return round_up(s.outputs, kWidth) * s.rows.taps * s.columns.taps;
+}
 
 template <typename T, typename M = Math<T>>
 void backward_as(const BackwardParams& p) {
   const Axis v = p.shape.rows, h = p.shape.columns;
-  const int64_t channels = p.shape.outputs, taps = v.taps * h.taps, size = filter_size(p.shape), stride = v.stride;
+  const int64_t channels = p.shape.outputs, taps = v.taps * h.taps, size = filter_size(p.shape),
+                stride = v.stride;
   const Bands bands = backward_bands(p.shape);
   const InputReader<T, kAhead> input(p.input, channels);
   const GradReader<T, kAhead> grad(p.grad);
@@ -148,16 +165,21 @@ void backward_as(const BackwardParams& p) {
 
   // The plane starts with the first output that any of a row's or a column's taps reach.
   const int64_t margin = (v.taps - 1) / stride, left = h.padding / stride - margin;
-  const int64_t widest = round_up(ceil_div(h.x_size, stride), kBackStrip), pitch = widest + margin + stride - 1;
+  const int64_t widest = round_up(ceil_div(h.x_size, stride), kBackStrip),
+                pitch = widest + margin + stride - 1;
   std::vector<Reach> reaches[2][2];  // by the remainders of the padded row, and of the column
   for (int64_t tap = 0; tap < taps; ++tap) {
     const int64_t i = tap / h.taps, j = tap % h.taps, column = (j + h.padding) % stride;
-    reaches[i % stride][column].push_back({tap, -(i / stride) * pitch + (column + h.padding - j) / stride - left});
+    reaches[i % stride][column].push_back(
+        {tap, -(i / stride) * pitch + (column + h.padding - j) / stride - left});
   }
 
-  bands.for_each(channels, [&](int64_t band, int64_t image, int64_t top, int64_t bottom, int64_t c, int lanes) FUSEDET_LAMBDA {
-    const int64_t first_row = (top + v.padding) / stride - margin, rows = (bottom - 1 + v.padding) / stride + 1 - first_row;
-    Vec<M>*const plane = scratch<Vec<M>>(0, rows * pitch), *const values = scratch<Vec<M>>(1, widest);
+  bands.for_each(channels, [&](int64_t band, int64_t image, int64_t top, int64_t bottom, int64_t c,
+                               int lanes) FUSEDET_LAMBDA {
+    const int64_t first_row = (top + v.padding) / stride - margin,
+                  rows = (bottom - 1 + v.padding) / stride + 1 - first_row;
+    Vec<M>*const plane = scratch<Vec<M>>(0, rows * pitch), *const values =
+                                                               scratch<Vec<M>>(1, widest);
     Window{image, v.y_size, h.y_size, first_row, rows, left, pitch}.stage(plane, grad.at(c, lanes));
     Vec<M> products[kMostTaps * kMostTaps], total = {}, product = {};
     std::fill_n(products, taps, Vec<M>{});
@@ -166,11 +188,14 @@ void backward_as(const BackwardParams& p) {
     for (int64_t y = top; y < bottom; ++y) {
       for (int64_t column = 0; column < stride; ++column) {
         const int64_t first = (image * v.x_size + y) * h.x_size + column;
-        const int64_t count = (h.x_size - column + stride - 1) >> (stride - 1), padded = y + v.padding;
+        const int64_t count = (h.x_size - column + stride - 1) >> (stride - 1),
+                      padded = y + v.padding;
         for (int64_t i = 0; i < count; ++i) values[i] = read(first + i * stride);
         for (int64_t i = count; i < widest; ++i) values[i] = {};
-        take_gradients(plane + ((padded >> (stride - 1)) - first_row) * pitch, reaches[padded & (stride - 1)][column],
-                       reinterpret_cast<const Vec<M>*>(filter.data() + c * taps), products, count, values);
+        take_gradients(plane + ((padded >> (stride - 1)) - first_row) * pitch,
+                       reaches[padded & (stride - 1)][column],
+                       reinterpret_cast<const Vec<M>*>(filter.data() + c * taps), products, count,
+                       values);
         for (int64_t i = 0; i < count && p.dx; ++i) write(first + i * stride, values[i]);
       }
     }
@@ -185,7 +210,8 @@ void backward_as(const BackwardParams& p) {
   }
   for (int64_t c = 0; c < channels; ++c) {
     const double* const lane = totals.data() + c / kWidth * taps * kWidth + c % kWidth;
-    for (int64_t tap = 0; tap < taps; ++tap) static_cast<M*>(p.dfilter)[c * taps + tap] = M(lane[tap * kWidth]);
+    for (int64_t tap = 0; tap < taps; ++tap)
+      static_cast<M*>(p.dfilter)[c * taps + tap] = M(lane[tap * kWidth]);
   }
 }
 
@@ -194,7 +220,8 @@ int64_t backward_workspace(const Shape& s) { return backward_bands(s).count * fi
 void prepare(Context context, const FilterParams& p) {
   dispatch_without_half(context, [&]<typename T, typename M = Math<T>>(T) {
     const std::vector<M> scales = batch_norm::forward_table<M>(p.folded, p.shape.outputs).scale;
-    arrange_filter(p.shape, static_cast<const M*>(p.filter), scales.data(), static_cast<M*>(p.prepared));
+    arrange_filter(p.shape, static_cast<const M*>(p.filter), scales.data(),
+                   static_cast<M*>(p.prepared));
   });
 }
 
@@ -208,6 +235,7 @@ void backward(Context context, const BackwardParams& p) {
 
 }  // namespace
 
-const Algorithm kAlgorithm = {[](Context, const Shape& s) { return filter_size(s); }, backward_workspace, prepare, forward, backward};
+const Algorithm kAlgorithm = {[](Context, const Shape& s) { return filter_size(s); },
+                              backward_workspace, prepare, forward, backward};
 
 }  // namespace fusedet::planewise

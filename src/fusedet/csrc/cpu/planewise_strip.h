@@ -13,12 +13,15 @@ constexpr int kStrip = kRegisterBytes == 64 ? 8 : kRegisterBytes == 32 ? 4 : 2;
 constexpr int kMostTaps = 7;
 
 // The columns that whole strips read.
-inline int64_t padded_width(const Axis& a) { return (round_up(a.y_size, kStrip) - 1) * a.stride + a.taps; }
+inline int64_t padded_width(const Axis& a) {
+  return (round_up(a.y_size, kStrip) - 1) * a.stride + a.taps;
+}
 
 // Calls finish(i, sum) for each output. The lines' pixels are kPitch values apart from `offset` on,
 // and `weights` has a vector for each tap.
 template <int kTaps, int kStride, int kPitch, typename M, typename Finish>
-FUSEDET_INLINE void correlate_strip(const M* const* lines, int64_t offset, const M* weights, const Finish& finish) {
+FUSEDET_INLINE void correlate_strip(const M* const* lines, int64_t offset, const M* weights,
+                                    const Finish& finish) {
   Vec<M> sums[kStrip] = {};
 #pragma GCC unroll 1
   for (int row = 0; row < kTaps; ++row, weights += kTaps * kWidth) {
@@ -31,7 +34,8 @@ FUSEDET_INLINE void correlate_strip(const M* const* lines, int64_t offset, const
       const Vec<M> value = load(source + j * kPitch);
 #pragma GCC unroll 7
       for (int k = 0; k < kTaps; ++k) {
-        if (j >= k && (j - k) % kStride == 0 && (j - k) / kStride < kStrip) sums[(j - k) / kStride] += value * taps[k];
+        if (j >= k && (j - k) % kStride == 0 && (j - k) / kStride < kStrip)
+          sums[(j - k) / kStride] += value * taps[k];
       }
     }
   }
@@ -43,7 +47,8 @@ FUSEDET_INLINE void correlate_strip(const M* const* lines, int64_t offset, const
 template <typename Choose>
 auto for_geometry(const Axis& a, const Choose& choose) {
   if (a.taps == 7) return choose.template operator()<7, 1>();
-  if (a.taps == 5) return a.stride == 1 ? choose.template operator()<5, 1>() : choose.template operator()<5, 2>();
+  if (a.taps == 5)
+    return a.stride == 1 ? choose.template operator()<5, 1>() : choose.template operator()<5, 2>();
   return a.stride == 1 ? choose.template operator()<3, 1>() : choose.template operator()<3, 2>();
 }
 

@@ -169,15 +169,21 @@ FUSEDET_INLINE void for_each_vector(int64_t channels, const Body& body) {
   if (c < channels) body(c, int(channels - c) % kWidth);
 }
 
-// The clamps keep NaN.
+// The clamps keep NaN. GCC makes two instructions of each.
 template <typename M>
 FUSEDET_INLINE Vec<M> at_least(const Vec<M>& v, M low) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<M, float>) return {_mm512_max_ps(_mm512_set1_ps(low), v.parts[0])};
+#endif
   return Vec<M>::from_parts([&](int i)
                                 FUSEDET_LAMBDA { return v.parts[i] < low ? low : v.parts[i]; });
 }
 
 template <typename M>
 FUSEDET_INLINE Vec<M> at_most(const Vec<M>& v, M high) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<M, float>) return {_mm512_min_ps(_mm512_set1_ps(high), v.parts[0])};
+#endif
   return Vec<M>::from_parts([&](int i)
                                 FUSEDET_LAMBDA { return v.parts[i] > high ? high : v.parts[i]; });
 }
@@ -186,7 +192,9 @@ template <typename M>
 struct Bounds {
   M low = -INFINITY, high = INFINITY;
 
-  FUSEDET_INLINE Vec<M> operator()(const Vec<M>& v) const { return at_most(at_least(v, low), high); }
+  FUSEDET_INLINE Vec<M> operator()(const Vec<M>& v) const {
+    return at_most(at_least(v, low), high);
+  }
 };
 
 // Bit i is set where a[i] <= b[i].

@@ -3,6 +3,7 @@
 
 #include "cpu/convolution_io.h"
 #include "cpu/parallel.h"
+#include "cpu/prefetch.h"
 #include "cpu/winograd_transforms.h"
 #include "kernels/winograd.h"
 
@@ -44,15 +45,17 @@ struct Window {
     }
   }
 
-  // Sets `values` to read(pixel) inside the image, and to 0 beyond it.
+  // A row of read(pixel) inside the image, and of 0 beyond it.
   template <typename M, typename Read>
-  FUSEDET_INLINE void gather(Square<M, kSide>& values, const Read& read) const {
-    if (size() < kSide * kSide) values = {};
-    for_each([&](int i, int j, int64_t pixel) FUSEDET_LAMBDA { values[i][j] = read(pixel); });
+  FUSEDET_INLINE Line<M, kSide> row(int i, const Read& read) const {
+    if (i < top || i >= bottom) return {};
+    return line_of<M, kSide>([&](int j) FUSEDET_LAMBDA {
+      return left <= j && j < right ? read(corner + i * width + j) : Vec<M>{};
+    });
   }
 };
 
-// One matrix [rows, channels] for each of the 36 points.
+// One matrix [rows, channels] for each of the 36 points, with a last row for its scales.
 template <typename M>
 struct Spectra {
   M* data;
@@ -61,49 +64,39 @@ struct Spectra {
   Spectra(const void* memory, int64_t rows, int64_t channels)
       : data(static_cast<M*>(const_cast<void*>(memory))),
         pitch(odd_pitch(channels)),
-        plane(odd_pitch(rows * pitch)) {}
+        plane(odd_pitch((rows + 1) * pitch)) {}
 
   static int64_t size(int64_t rows, int64_t channels) {
-    return kPoints * odd_pitch(rows * odd_pitch(channels));
+    return kPoints * odd_pitch((rows + 1) * odd_pitch(channels));
   }
 
   M* matrix(int point) const { return data + point * plane; }
+  M* scales(int point) const { return matrix(point + 1) - pitch; }
   M* end() const { return matrix(kPoints); }
 
-  // For spectra that are a result, which must not hold leftovers.
-  void clear_padding(int64_t rows, int64_t channels) const {
-    for (int point = 0; point < kPoints; ++point) {
-      for (int64_t row = 0; row < rows && pitch > channels; ++row)
-        store(matrix(point) + row * pitch + channels, Vec<M>{});
-      std::fill(matrix(point) + rows * pitch, matrix(point + 1), M(0));
-    }
-  }
-
-  template <typename Transform, size_t kSize>
-  FUSEDET_INLINE void put(int64_t row, int64_t c, const Square<M, kSize>& values) const {
-    transform<Transform, M, kSize>([&](int i, int j) FUSEDET_LAMBDA { return values[i][j]; },
-                                   [first = data + row * pitch + c, plane = plane](
-                                       int i, int j, const Vec<M>& value) FUSEDET_LAMBDA {
-                                     M* place = first + (i * kPatch + j) * plane;
-                                     __builtin_prefetch(place + kAhead, 1, 2);
-                                     store(place, value);
-                                   });
+  template <typename Transform, size_t kSize, typename Read>
+  FUSEDET_INLINE void put(int64_t row, int64_t c, const Read& read_row) const {
+    transform<Transform, M, kSize>(read_row, [first = data + row * pitch + c, plane = plane](
+                                                 int i, int j, const Vec<M>& value) FUSEDET_LAMBDA {
+      M* place = first + (i * kPatch + j) * plane;
+      __builtin_prefetch(place + kAhead, 1, 3);
+      store(place, value);
+    });
   }
 
   template <typename Transform, size_t kSize>
   FUSEDET_INLINE void take(int64_t row, int64_t c, Square<M, kSize>& values) const {
     transform<Transform, M, kPatch>(
-        [first = data + row * pitch + c, plane = plane](int i, int j) FUSEDET_LAMBDA {
-          const M* place = first + (i * kPatch + j) * plane;
-          __builtin_prefetch(place + kAhead, 0, 2);
-          return load(place);
+        [first = data + row * pitch + c, plane = plane](int i) FUSEDET_LAMBDA {
+          return line_of<M, kPatch>(
+              [&](int j) FUSEDET_LAMBDA { return load(first + (i * kPatch + j) * plane); });
         },
         [&](int i, int j, const Vec<M>& value) FUSEDET_LAMBDA { values[i][j] = value; });
   }
 
  private:
   // 36 streams are more than the hardware follows by itself.
-  static constexpr int kAhead = 4 * kWidth;
+  static constexpr int kAhead = 2 * kWidth;
 };
 
 // The tiles go through the transforms and the products a batch at a time, which keeps the spectra
@@ -113,15 +106,14 @@ class Batches {
   // A group of tiles goes to one thread, and has its own partial sums.
   static constexpr int64_t kGroup = 6;
 
-  explicit Batches(const Shape& shape)
-      : tiles_(shape.batch * ceil_div(shape.rows.x_size, kTile) *
-               ceil_div(shape.columns.x_size, kTile)),
-        capacity_(capacity_for(shape, tiles_)) {}
+  Batches(const Shape& shape, int64_t most)
+      : height_(shape.rows.x_size),
+        width_(shape.columns.x_size),
+        tiles_(shape.batch * ceil_div(height_, kTile) * ceil_div(width_, kTile)),
+        capacity_(std::min(most, round_up(ceil_div(tiles_, ceil_div(tiles_, most)), kGroup))) {}
 
-  int64_t tiles() const { return tiles_; }
-  bool is_single() const { return tiles_ <= capacity_; }
   int64_t capacity() const { return capacity_; }
-  int64_t groups() const { return capacity_ / kGroup; }
+  int64_t groups() const { return ceil_div(capacity_, kGroup); }
 
   // Calls body(first tile, count).
   template <typename Body>
@@ -141,14 +133,21 @@ class Batches {
     });
   }
 
- private:
-  // Each batch reads the whole filter, so a large filter wants large batches.
-  static int64_t capacity_for(const Shape& shape, int64_t tiles) {
-    const int64_t most = std::clamp<int64_t>(std::min(shape.inputs, shape.outputs) / 2, 48, 192);
-    return round_up(ceil_div(tiles, ceil_div(tiles, most)), kGroup);
+  // The rows of an image that the batch from tile `first` on is the first to cover.
+  template <typename T>
+  Patch rows_of(const void* image, int64_t channels, int64_t first) const {
+    const auto pixels_before = [&](int64_t tile) {
+      const int64_t line = ceil_div(std::min(tile, tiles_), ceil_div(width_, kTile)),
+                    lines = ceil_div(height_, kTile);
+      return (line / lines * height_ + line % lines * kTile) * width_;
+    };
+    const int64_t begin = pixels_before(first), end = pixels_before(first + capacity_);
+    return image ? Patch(static_cast<const T*>(image) + begin * channels, (end - begin) * channels)
+                 : Patch();
   }
 
-  int64_t tiles_, capacity_;
+ private:
+  int64_t height_, width_, tiles_, capacity_;
 };
 
 }  // namespace fusedet::winograd

@@ -30,6 +30,14 @@ FUSEDET_INLINE Vec<M> operator*(double factor, const Vec<M>& v) {
   return Vec<M>::all(M(factor)) * v;
 }
 
+template <typename M, size_t kSize, typename Read>
+FUSEDET_INLINE Line<M, kSize> line_of(const Read& read) {
+  Line<M, kSize> line;
+#pragma GCC unroll 6
+  for (size_t j = 0; j < kSize; ++j) line[j] = read(j);
+  return line;
+}
+
 struct FromPatch {
   template <typename M>
   static FUSEDET_INLINE Line<M, kPatch> of(const Line<M, kPatch>& d) {
@@ -87,20 +95,14 @@ struct ToFilter {
   }
 };
 
-// Transforms the kSize x kSize values read(row, column) along both axes, into write(row, column,
-// v).
+// Transforms the kSize lines read(row) along both axes, into write(row, column, value).
 template <typename Transform, typename M, size_t kSize, typename Read, typename Write>
 FUSEDET_INLINE void transform(const Read& read, const Write& write) {
   using Result = decltype(Transform::of(Line<M, kSize>{}));
   constexpr int kResultSize = std::tuple_size_v<Result>;
   Result rows[kSize];
 #pragma GCC unroll 1
-  for (size_t i = 0; i < kSize; ++i) {
-    Line<M, kSize> row;
-#pragma GCC unroll 6
-    for (size_t j = 0; j < kSize; ++j) row[j] = read(i, j);
-    rows[i] = Transform::of(row);
-  }
+  for (size_t i = 0; i < kSize; ++i) rows[i] = Transform::of(read(i));
 #pragma GCC unroll 1
   for (int j = 0; j < kResultSize; ++j) {
     Line<M, kSize> column;

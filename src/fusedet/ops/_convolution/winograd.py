@@ -6,14 +6,12 @@ from torch import Tensor
 
 from fusedet.ops import tensors
 from fusedet.ops._convolution.geometry import Convolution
-from fusedet.ops.fixed_weights import is_fixed
 
 CHANNEL_MULTIPLE = 16
 
 _SAME_SIZE = Convolution(stride=(1, 1), padding=(1, 1), dilation=(1, 1), groups=1)
-_MIN_PIXELS = 512
-_FIXED_GAIN = 8
-_MIN_CHANNEL_PAIRS = 64 * 64
+_MIN_PIXELS = 128
+_MIN_CHANNEL_PAIRS = 32 * 32
 
 
 def fits(
@@ -25,14 +23,10 @@ def fits(
         return False
     if inputs % CHANNEL_MULTIPLE or outputs % CHANNEL_MULTIPLE:
         return False
-    pixels = tensors.values_per_channel(shape)
-    # A fixed filter is transformed only once, so fewer pixels pay for it. Not in bfloat16, where
-    # the transformed filter is 8 times as many bytes to read as the plain one.
-    gain = _FIXED_GAIN if is_fixed(filter_) and not in_bfloat16 else 1
-    return pays_off(pixels * gain, inputs, outputs)
+    # In bfloat16 the products take half the time, and the filter has to be rounded too.
+    return pays_off(tensors.values_per_channel(shape) // (1 + in_bfloat16), inputs, outputs)
 
 
 def pays_off(pixels: int, inputs: int, outputs: int) -> bool:
     """Whether there are enough pixels and channels to repay the filter and tile transforms."""
-    enough_pixels = pixels >= max(_MIN_PIXELS, 2 * min(inputs, outputs))
-    return enough_pixels and inputs * outputs >= _MIN_CHANNEL_PAIRS
+    return pixels >= _MIN_PIXELS and inputs * outputs >= _MIN_CHANNEL_PAIRS

@@ -79,7 +79,7 @@ def host_recipe(
 def cpu_recipe() -> Recipe:
     x86 = platform.machine() == "x86_64"
     native = ["-march=native", "-mprefer-vector-width=512"] if x86 else ["-mcpu=native"]
-    return host_recipe("cpu", sorted(SOURCES.glob("cpu/*.cpp")), ["-O3", *native])
+    return host_recipe("cpu", sorted(SOURCES.glob("cpu/*.cpp")), ["-O2", *native])
 
 
 def cuda_recipe(capabilities: Sequence[tuple[int, int]]) -> Recipe:
