@@ -10,7 +10,7 @@ def test_a_convolutions_work_is_counted_forward_and_backward():
     weight = torch.randn(4, 8, 3, 3, dtype=torch.bfloat16, requires_grad=True)
     with profile.Profile() as counted:
         ops.conv2d(x, weight).sum().backward()
-    assert counted.kinds["Implicit GEMM"].multiply_adds == 3 * (2 * 4 * 4 * 4) * (8 * 3 * 3)
+    assert counted.kinds["Matrix products"].multiply_adds == 3 * (2 * 4 * 4 * 4) * (8 * 3 * 3)
 
 
 @pytest.mark.slow

@@ -2,10 +2,13 @@ import copy
 
 import pytest
 import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 from fusedet import nn, ops
 from fusedet.models.blocks import Bottleneck, Depthwise, Inverted, conv_norm
-from tests.ops.support import kernels_called, randn
+from tests.ops.support import kernels_called, randn, with_each_thread_count
+from tests.targets import CPU_TARGETS
 
 BLOCKS = {
     "bottleneck": lambda: Bottleneck(16, 16, 1, 1),
@@ -57,13 +60,43 @@ def test_a_fixed_1x1_layer_is_one_kernel_at_any_size(inputs, outputs, side, act)
             y = layer(x)
         with ops.backend("reference"):
             torch.testing.assert_close(y, layer(x), equal_nan=True)
-    assert set(called) == {"batch_norm_frozen_stats", "pointwise_infer"}
+    assert set(called) == {"batch_norm_frozen_stats", "im2col_filter", "im2col_forward"}
 
 
-def test_in_bfloat16_only_the_last_norm_has_passes_of_its_own():
-    block, x = Bottleneck(16, 24, 2, 1), randn(2, 16, 8, 8).requires_grad_()
+@pytest.mark.parametrize("target", CPU_TARGETS, indirect=True)
+@settings(max_examples=25)
+@given(
+    channels=st.sampled_from([1, 7, 16, 50]),
+    width=st.sampled_from([None, 9, 80]),
+    stride=st.sampled_from([1, 2]),
+    kind=st.sampled_from([1, 2, 6, "depthwise"]),
+    sides=st.sampled_from([(1, 1), (9, 8), (3, 70), (61, 40)]),
+)
+def test_an_inverted_block_is_one_kernel_in_inference(target, channels, width, stride, kind, sides):
+    assume(channels > 1 or kind in (2, 6))
+    shape = (channels, width or channels, stride, 1)
+    block = Depthwise(*shape, kernel_size=5) if kind == "depthwise" else Inverted(*shape, kind)
+    block, x = block.double().eval(), 3 * randn(2, channels, *sides, dtype=torch.float64)
+    for parameter in block.requires_grad_(False).parameters():  # as in a frozen stage
+        parameter += torch.randn_like(parameter)
+    x[1, 0, 0, 0] = torch.nan
     with kernels_called() as called:
-        with torch.autocast("cpu", torch.bfloat16):
+        first, *others = with_each_thread_count(lambda: block(x))
+    assert {name for name in called if "filter" not in name} == {
+        "inverted_block",
+        "batch_norm_frozen_stats",
+    }
+    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0, equal_nan=True)
+    with ops.backend("reference"):
+        torch.testing.assert_close(first, block(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", [Bottleneck, Inverted])
+@pytest.mark.parametrize("in_bfloat16", [False, True])
+def test_only_the_last_norm_has_passes_of_its_own(kind, in_bfloat16):
+    block, x = kind(16, 24, 2, 1), randn(2, 16, 8, 8).requires_grad_()
+    with kernels_called() as called:
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
             y = block(x)
         y.sum().backward()
     assert {name for name in called if "norm" in name} == {

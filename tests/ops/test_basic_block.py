@@ -167,8 +167,7 @@ def test_a_narrow_strided_shortcut_avoids_onednns_overrun(path, dtype):
         results_of(block, inputs, randn(4, 16, 8, 8), path)
     calls = [event for event in profile.events() if event.name == "aten::convolution_backward"]
     filter_grads = [c for c in calls if c.input_shapes[2][2] == 1 and c.concrete_inputs[-1][1]]
-    in_onednn = (path, dtype) != ("fused", torch.bfloat16)
-    assert [call.input_shapes[1] for call in filter_grads] == [[4, 8, 8, 8]] * in_onednn
+    assert [call.input_shapes[1] for call in filter_grads] == [[4, 8, 8, 8]] * (path == "reference")
 
 
 def layer(outputs, inputs, size=3, **others):

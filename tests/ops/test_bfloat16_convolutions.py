@@ -1,4 +1,4 @@
-"""The CPU's bfloat16 convolutions: implicit GEMM, and Winograd with products in integers."""
+"""The CPU's bfloat16 convolutions: implicit GEMM, im2col, and Winograd in integers."""
 
 import platform
 from functools import partial
@@ -10,7 +10,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from fusedet import nn, ops
-from fusedet.ops._convolution import algorithms
+from fusedet.ops._convolution import algorithms, winograd
 from fusedet.ops._extension import builder, toolchain
 from fusedet.selftest.parity import relative_error, results_of
 from tests.ops import support
@@ -28,20 +28,24 @@ def pairs(*values):
     return st.tuples(st.sampled_from(values), st.sampled_from(values))
 
 
-@pytest.fixture(params=["implicit_gemm", "winograd"])
-def method(request, monkeypatch, winograd_at_any_size):
-    """The method of the 3x3 convolutions, whichever this CPU would choose."""
-    core = (
-        algorithms.Core.TILES if request.param == "implicit_gemm" else algorithms.Core.DOT_PRODUCTS
-    )
+def choose(monkeypatch, method):
+    core = algorithms.Core.TILES if method == "implicit_gemm" else algorithms.Core.DOT_PRODUCTS
     monkeypatch.setattr(algorithms, "core", lambda: core)
+    monkeypatch.setattr(winograd, "pays_off", lambda *_: method == "winograd")
+
+
+@pytest.fixture(params=["implicit_gemm", "im2col", "winograd"])
+def method(request, monkeypatch):
+    """The method of the 3x3 convolutions, whichever this CPU would choose."""
+    choose(monkeypatch, request.param)
     return request.param
 
 
 @on_every_core
+@pytest.mark.parametrize("name", ["implicit_gemm", "im2col"])
 @given(
     batch=st.sampled_from([1, 2, 5]),
-    inputs=st.sampled_from([1, 3, 4, 16, 24, 50, 96]),
+    inputs=st.sampled_from([1, 3, 4, 16, 24, 51, 96]),
     outputs=st.sampled_from([1, 16, 21, 32, 100]),
     sides=pairs(1, 3, 8, 19, 45),
     taps=pairs(1, 2, 3, 7),
@@ -50,9 +54,9 @@ def method(request, monkeypatch, winograd_at_any_size):
     seed=support.seeds,
 )
 def test_small_integers_give_exact_results_at_any_geometry(
-    target, monkeypatch, batch, inputs, outputs, sides, taps, geometry, need_x, seed
+    target, monkeypatch, name, batch, inputs, outputs, sides, taps, geometry, need_x, seed
 ):
-    monkeypatch.setattr(algorithms, "core", lambda: algorithms.Core.TILES)
+    choose(monkeypatch, name)
     assume(
         all(s + 2 * p > d * (k - 1) for s, k, _, p, d in zip(sides, taps, *geometry, strict=True))
     )
@@ -62,7 +66,7 @@ def test_small_integers_give_exact_results_at_any_geometry(
     exact = F.conv2d(x, weight, None, *geometry)
     with torch.autocast("cpu", torch.bfloat16), kernels_called() as called:
         y = ops.conv2d(x.float(), weight.float(), None, *geometry)
-    assert "implicit_gemm_forward" in called
+    assert f"{name}_forward" in called
     assert torch.equal(y, exact.bfloat16())
     upstream, leaves = torch.randint_like(exact, -3, 4), [weight, x][: 1 + need_x]
     found = torch.autograd.grad(y, leaves, upstream.bfloat16())
@@ -197,6 +201,6 @@ def test_every_core_compiles_to_its_instructions(processor, instructions):
     command = [*toolchain.find_cxx(), "-std=c++20", "-O2", f"-march={processor}", "-S", "-o-"]
     assembly = "".join(
         toolchain.run([*command, f"-I{builder.SOURCES}", builder.SOURCES / "cpu" / f"{name}.cpp"])
-        for name in ("matmul_rounded", "block_product", "implicit_gemm")
+        for name in ("matmul", "matmul_rounded", "block_product", "implicit_gemm")
     )
     assert instructions <= set(assembly.split())

@@ -76,7 +76,7 @@ def test_a_stem(target, channels, sides, taps, padding, seed):
     dtype=st.sampled_from([torch.float32, torch.float64]),
     seed=support.seeds,
 )
-def test_gradients_tap_by_tap(target, batch, channels, sides, taps, geometry, dtype, seed):
+def test_many_channels_at_any_geometry(target, batch, channels, sides, taps, geometry, dtype, seed):
     torch.manual_seed(seed)
     inputs = {
         "x": randn(batch, channels[0], *sides, dtype=dtype),
@@ -89,7 +89,7 @@ def test_gradients_tap_by_tap(target, batch, channels, sides, taps, geometry, dt
     upstream = torch.randn_like(operator(**inputs))
     with kernels_called() as called:
         assert_parity(operator, inputs, upstream)
-    assert "tapwise_backward" in called
+    assert "im2col_backward" in called
 
 
 @pytest.mark.parametrize("target", CPU_TARGETS, indirect=True)
@@ -117,7 +117,7 @@ def test_a_pointwise_convolution(target, channels, sides, learned, dtype, layout
     upstream = torch.randn_like(operator(**given))
     with kernels_called() as called:
         assert_parity(operator, {name: given[name] for name in learned}, upstream)
-    assert {"pointwise_forward", "pointwise_backward"} <= set(called)
+    assert {"im2col_forward", "im2col_backward"} <= set(called)
 
 
 @pytest.mark.parametrize(("side", "taps", "stride"), [(13, 3, 2), (27, 1, 1)])

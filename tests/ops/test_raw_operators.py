@@ -12,10 +12,10 @@ from tests.targets import NEEDS_GPU, SCHEMAS, Target
 ONE_DEVICE_ONLY = {"space_to_depth": "cuda"} | {
     name: "cpu"
     for name in SCHEMAS
-    if name.startswith(("winograd", "tapwise", "pointwise", "implicit"))
+    if name.startswith(("winograd", "im2col", "implicit", "planewise", "inverted", "layer_norm"))
 }
 # The arguments that set a size, which no other has to agree with.
-ANY_SIZE = {("render", 5), ("space_to_depth", 1), ("pointwise_forward", 1)}
+ANY_SIZE = {("render", 5), ("space_to_depth", 1)}
 
 
 def sample_arguments(device):
@@ -61,68 +61,51 @@ def sample_arguments(device):
 
 
 def cpu_convolution_arguments():
-    x, y, filter_ = (
-        arranged(randn(*shape), "channels_last")
-        for shape in ((2, 16, 5, 3), (2, 32, 5, 3), (32, 16, 3, 3))
-    )
-    source, plain = (x, randn(2, 16), randn(16), randn(16), filter_), (x, None, None, None, filter_)
-    stats, vector = randn(2, 32), randn(32).abs()
     ops.resolve_backend("cpu")
-    spectra = kernels.winograd_filter(filter_, stats, vector)
-    x_mask, y_mask = (torch.randint(256, (30, size), dtype=torch.uint8) for size in (2, 4))
-    one_tap = randn(32, 16, 1, 1)
-    x16, y16, same_size = x.bfloat16(), y.bfloat16(), ([1, 1], [1, 1], [1, 1])
-    source16, plain16 = (x16, *source[1:]), (x16, *plain[1:])
-    packed = kernels.implicit_gemm_filter(filter_, stats, vector)
-    running = (vector + 1, vector + 2, 0.1, 1e-5)
-    bare = (None, None, None, None, False, False, None, None, 0.0, 0.0)
+    same_size = ([1, 1], [1, 1], [1, 1])
+    x, stats, vector = arranged(randn(2, 16, 5, 3), "channels_last"), randn(2, 16), randn(16)
+    filter_, none = randn(16, 1, 3, 3), (None, None, None)
+    product = (kernels.im2col_filter(randn(16, 16, 1, 1), None, None, False), stats, vector, vector)
+    depthwise = (filter_, kernels.planewise_filter(filter_, None, None, False), *product[1:])
     return {
+        **algorithm_arguments("winograd", torch.float32, 32, 16, ()),
+        **algorithm_arguments("implicit_gemm", torch.bfloat16, 32, 16, same_size),
+        **algorithm_arguments("im2col", torch.bfloat16, 80, 16, same_size),
+        **algorithm_arguments("planewise", torch.float32, 16, 1, same_size),
         "implicit_gemm_core": [(x,)],
-        "implicit_gemm_filter": [
-            (filter_, stats, vector),
-            (randn(5, 7, 7, 3).movedim(3, 1), None, None),
+        "inverted_block": [
+            (x, *product, *depthwise, *product, 2, 0, True, [1, 1], [1, 1]),
+            (x, None, *none, *depthwise, *product, 1, 1, False, [2, 2], [0, 1]),
         ],
-        "implicit_gemm_forward": [
-            (*source16, packed, stats, vector, vector, y16, True, True, *running, *same_size),
-            (*plain16, packed, *bare, [2, 1], [0, 3], [1, 2]),
+        "layer_norm_forward_": [(x, 1e-6)],
+        "layer_norm_backward_": [(x, x + 1, randn(30), vector)],
+    }
+
+
+def algorithm_arguments(name, dtype, outputs, inputs, geometry):
+    x, y = (arranged(randn(2, c, 5, 3, dtype=dtype), "channels_last") for c in (16, outputs))
+    filter_ = arranged(randn(outputs, inputs, 3, 3), "channels_last")
+    source = (x, randn(2, 16), randn(16), randn(16), 2, filter_)
+    plain, none = (x, None, None, None, 0, filter_), (None,) * 4
+    stats, vector, in_bfloat16 = randn(2, outputs), randn(outputs).abs(), dtype == torch.bfloat16
+    packed = getattr(kernels, f"{name}_filter")(filter_, stats, vector, in_bfloat16)
+    x_mask, y_mask = (torch.randint(256, (30, c // 8), dtype=torch.uint8) for c in (16, outputs))
+    running, grads = (vector + 1, vector + 2, 0.1, 1e-5), (y, y_mask, y, stats, vector, stats, 30)
+    other_shapes = [(16, 1, 5, 5)] if inputs == 1 else [(144, 144, 3, 3), (16, 80, 3, 3)]
+    other_shapes += [(5, 3, 7, 7)] * (name in ("im2col", "implicit_gemm"))
+    others = (arranged(randn(*shape), "channels_last") for shape in other_shapes)
+    return {
+        f"{name}_filter": [
+            (filter_, stats, vector, in_bfloat16),
+            *((other, None, None, False) for other in others),
         ],
-        "implicit_gemm_backward": [
-            (
-                *source16,
-                y16,
-                y_mask,
-                y16,
-                stats,
-                vector,
-                stats,
-                30,
-                x16,
-                x_mask,
-                True,
-                True,
-                *same_size,
-            ),
-            (*plain16, y16, None, None, None, None, None, 30, None, None, True, False, *same_size),
+        f"{name}_forward": [
+            (*source, packed, stats, vector, vector, y, 1, True, *running, *geometry),
+            (*plain, packed, *none, 0, False, None, None, 0.0, 0.0, *geometry),
         ],
-        "pointwise_forward": [(x, one_tap)],
-        "pointwise_infer": [
-            (x, one_tap, randn(16, 48), stats, vector, vector, y, 2),
-            (x, one_tap, randn(16, 48), stats, None, None, None, 0),
-        ],
-        "pointwise_backward": [(x, one_tap, y, True, True), (x, one_tap, y, False, True)],
-        "tapwise_backward": [
-            (x, filter_, y, [1, 1], [1, 1], [1, 1], True, True),
-            (x, filter_, y, [2, 1], [0, 3], [1, 2], False, True),
-        ],
-        "winograd_filter": [(filter_, stats, vector), (filter_[:16], None, None)],
-        "winograd_forward": [
-            (*source, spectra, stats, vector, vector, y, True, True, *running),
-            (*plain, spectra, *bare),
-            (*plain16, spectra, *bare),
-        ],
-        "winograd_backward": [
-            (*source, y, y_mask, y, stats, vector, stats, 30, x, x_mask, True, True),
-            (*plain, y, None, None, None, None, None, 30, None, None, False, True),
+        f"{name}_backward": [
+            (*source, *grads, x, x_mask, True, True, *geometry),
+            (*plain, y, None, *none, 30, None, None, False, True, *geometry),
         ],
     }
 

@@ -38,8 +38,7 @@ def test_it_prepares_and_checks_nothing_again():
         model(x)
         with kernels_called() as called, mock.patch.object(tensors, "check_tensor") as check:
             model(x)
-    assert "implicit_gemm_forward" in called
-    assert "implicit_gemm_filter" not in called
+    assert {name.rpartition("_")[2] for name in called} & {"forward", "filter"} == {"forward"}
     assert not check.called
 
 

@@ -16,7 +16,9 @@ from tests.targets import CPU_TARGETS
 MAX_ERROR = 1e-4
 
 on_every_cpu_build = pytest.mark.parametrize("target", CPU_TARGETS, indirect=True)
-widths = st.sampled_from([16, 32, 48, 80])
+widths = st.sampled_from(
+    [16, 32, 48, 80, 208]
+)  # Two of the widest make a filter that is not stored.
 sides = st.tuples(st.integers(1, 14), st.integers(2, 21))
 
 
@@ -155,9 +157,10 @@ def test_a_fixed_filter_may_be_shared_by_two_norms():
     assert torch.equal(shared, block(x))
 
 
-def test_any_number_of_threads_gives_the_same_bits():
-    block, inputs = random_block(64, 64)
-    inputs["x"], upstream = randn(2, 3, 64, 23, 29)
+@pytest.mark.parametrize("channels", [64, 144])
+def test_any_number_of_threads_gives_the_same_bits(channels):
+    block, inputs = random_block(channels, channels)
+    inputs["x"], upstream = randn(2, 3, channels, 23, 29)
     support.assert_repeatable(block, inputs, upstream)
 
 
@@ -176,11 +179,11 @@ def test_a_value_that_is_not_finite_reaches_all_that_it_touches(winograd_at_any_
     assert_reaches_all_that_it_touches(bad, torch.float32)
 
 
-@pytest.mark.parametrize("shape", [(8, 256, 5, 5), (8, 16, 32, 32), (8, 72, 16, 16)])
-def test_pytorch_keeps_the_shapes_where_it_wins(shape):
+@pytest.mark.parametrize("shape", [(2, 256, 5, 5), (8, 16, 32, 32), (8, 72, 16, 16)])
+def test_other_shapes_go_to_im2col(shape):
     with kernels_called() as called:
         same_size(randn(*shape), randn(shape[1], shape[1], 3, 3))
-    assert not called
+    assert called == {"im2col_filter", "im2col_forward"}
 
 
 def test_it_compiles(winograd_at_any_size):

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from fusedet import ops
 from fusedet.ops import switch
+from fusedet.ops._convolution import algorithms
 from fusedet.ops._extension import builder
 from fusedet.ops.schemas import OPERATORS
 from fusedet.selftest import detection_checks, layer_checks
@@ -58,8 +59,9 @@ def test_every_declared_operator_has_a_check_and_every_check_an_operator():
         find_check("squared_relu")
 
 
-def test_every_kernel_is_run_by_the_check_of_the_operator_that_declares_it():
-    # Implicit GEMM takes only bfloat16, and implicit_gemm_core computes nothing.
+def test_every_kernel_is_run_by_the_check_of_the_operator_that_declares_it(monkeypatch):
+    # Implicit GEMM takes only bfloat16 with AMX, and implicit_gemm_core computes nothing.
+    monkeypatch.setattr(algorithms, "core", lambda: algorithms.Core.TILES)
     in_bfloat16 = kernels_of("conv2d", torch.bfloat16) | {"implicit_gemm_core"}
     for key in ("cpu", "standin"):
         for name, operator in OPERATORS.items():
@@ -89,7 +91,9 @@ def test_an_operator_that_has_failed_runs_no_kernel(operator, monkeypatch):
     monkeypatch.setattr(switch, "_warned", {"cpu"})
     real = ops.backend
     monkeypatch.setattr(ops, "backend", lambda name: real("auto" if name == "fused" else name))
-    assert kernels_of(operator) == set()
+    # Its reference is made of that other operator.
+    parts = OPERATORS["depthwise_conv2d"].schemas.keys() if operator == "convnext_block" else set()
+    assert kernels_of(operator) == parts
 
 
 def problems_on(target):
@@ -173,8 +177,12 @@ def test_an_error_in_any_kernel_fails_every_operator_that_uses_it(key):
                 assert not all(deviation.passes for deviation in found), (operator, kernel)
 
 
-@pytest.mark.parametrize("kernel", ["implicit_gemm_forward", "implicit_gemm_backward"])
-def test_an_error_in_a_bfloat16_only_kernel_fails_conv2d(kernel):
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("method", ["implicit_gemm", "im2col"])
+def test_an_error_in_a_bfloat16_kernel_fails_conv2d(monkeypatch, method, direction):
+    core = algorithms.Core.TILES if method == "implicit_gemm" else algorithms.Core.DOT_PRODUCTS
+    monkeypatch.setattr(algorithms, "core", lambda: core)
+    kernel = f"{method}_{direction}"
     with ScaleResults(kernel, factor=1.03):
         assert not all(
             found.passes for found in find_check("conv2d")(SeededTensors(CPU, torch.bfloat16))

@@ -78,6 +78,17 @@ def _with_weights(
     return torch.func.functional_call(module, dict(zip(names, weights, strict=True)), x)
 
 
+def convnext_block_cases(random: Random, batch: int) -> Iterator[Case]:
+    def function(x: Tensor, *weights: Tensor) -> Tensor:
+        return ops.convnext_block(x, ops.ConvNeXtWeights(*weights))
+
+    x, width, hidden = random(max(1, batch // 2), 192, 32, 32), 192, 768
+    shapes = {"filter": (width, 1, 7, 7), "first": (hidden, width), "second": (width, hidden)}
+    shapes_of = (shapes | {"first_bias": (hidden,)}).get
+    weights = [random(*shapes_of(name, (width,))) / 16 for name in ops.ConvNeXtWeights._fields]
+    yield Case("ConvNeXt block", "x".join(map(str, x.shape)), function, (x, *weights))
+
+
 def depthwise_conv2d_cases(random: Random, batch: int) -> Iterator[Case]:
     for channels, side, size, stride, multiplier in (
         (128, 75, 3, 1, 1),

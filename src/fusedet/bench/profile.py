@@ -3,12 +3,11 @@
 import argparse
 import functools
 import re
-import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from rich.console import Console
@@ -23,10 +22,11 @@ from fusedet.bench.zoo import entries, workload_of
 
 _KINDS = {
     "Winograd": r"winograd_(for|back)ward",
-    "Implicit GEMM": r"implicit_gemm_(for|back)ward",
-    "Other convolutions": r"convolution|pointwise|tapwise",
-    "Depthwise": r"depthwise",
-    "Norms, activations and pooling": r"batch_norm|bias_act|max_pool|add_masked",
+    "Matrix products": r"(im2col|implicit_gemm)_(for|back)ward",
+    "Inverted blocks": r"inverted_block",
+    "Depthwise": r"planewise_(for|back)ward|depthwise",
+    "Preparing filters": r"_filter",
+    "Norms": r"batch_norm|layer_norm|bias_act|max_pool|add_masked",
     "Loss": r"multibox|task_aligned",
     "Optimiser and clipping": r"_fused_|_foreach_|vector_norm",
     "Other operators": r"",
@@ -60,11 +60,17 @@ class Profile(TorchDispatchMode):
         kind = next(kind for kind, names in _KINDS.items() if re.search(names, func.name()))
         spent = self.kinds[kind]
         spent.seconds += seconds
-        if kind in ("Winograd", "Implicit GEMM"):
-            named = dict(zip((a.name for a in func._schema.arguments), args, strict=True))
+        named = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
+        if kind in ("Winograd", "Matrix products"):
             saving = _WINOGRAD_SAVING if kind == "Winograd" else 1
             spent.multiply_adds += _multiply_adds(named, result) / saving
-        elif kind in ("Depthwise", "Norms, activations and pooling"):
+        elif kind == "Inverted blocks":
+            expanded = 0 if named["expand"] is None else named["x"].numel()
+            hidden, pixels = len(named["filter"]), result.numel() // result.shape[1]
+            spent.multiply_adds += (
+                hidden * (expanded + result.numel()) + pixels * named["filter"].numel()
+            )
+        elif kind in ("Depthwise", "Norms"):
             moved = _bytes_in(args) + _bytes_in(result)
             spent.copy_seconds += moved * _seconds_per_byte(moved.bit_length())
         return result
@@ -93,29 +99,50 @@ def _seconds_per_byte(bits: int) -> float:
 
 
 def product_rate(dtype: torch.dtype) -> float:
-    """The multiply-adds per second of PyTorch's product of two large matrices."""
+    """The multiply-adds per second of a large product: PyTorch's, or ours if that is faster."""
     matrix = torch.rand(_MATRIX_SIDE, _MATRIX_SIDE).to(dtype)
-    return _MATRIX_SIDE**3 / _fastest(lambda: matrix @ matrix)
+    image, filter_ = matrix.T[None, :, None], torch.nn.Parameter(matrix[..., None, None])
+    with torch.no_grad(), ops.FixedWeights():
+        ours = _fastest(lambda: ops.conv2d(image, filter_))
+    return _MATRIX_SIDE**3 / min(ours, _fastest(lambda: matrix @ matrix))
+
+
+class Reached(NamedTuple):
+    """What one kind of kernel takes of a step, and how near it comes to its limit."""
+
+    seconds: float
+    share: float
+    of_limit: float
+    limit: str
+
+
+def reached(step: TrainingStep, rounds: int) -> dict[str, Reached]:
+    """Each kind's figures in the round in which it was fastest, as the limits are measured."""
+    profiles = [Profile() for _ in range(1 + rounds)]  # The first measures the copies.
+    for profile in profiles:
+        with profile:
+            step()
+    kinds = filter(profiles[0].kinds.__contains__, _KINDS)
+    best = {
+        kind: min((p.kinds[kind] for p in profiles[1:]), key=lambda s: s.seconds) for kind in kinds
+    }
+    rate, total = product_rate(step.workload.dtype), sum(spent.seconds for spent in best.values())
+    return {
+        kind: Reached(
+            spent.seconds,
+            spent.seconds / total,
+            (spent.multiply_adds / rate or spent.copy_seconds) / spent.seconds,
+            "arithmetic" if spent.multiply_adds else "memory",
+        )
+        for kind, spent in best.items()
+    }
 
 
 def profile_table(step: TrainingStep, rounds: int) -> Table:
-    with Profile():  # which measures the copies
-        step()
-    profile, wholes = Profile(), []
-    for _ in range(rounds):
-        wholes.append(seconds_per_call(step, _CPU))
-        with profile:
-            step()
-    rate, total = product_rate(step.workload.dtype), sum(s.seconds for s in profile.kinds.values())
-    title = f"{1000 * statistics.median(wholes):.0f} ms a step. Limit: {rate / 1e9:.0f} GMAC/s"
-    table = Table("Kernels", "ms", "Share", "Of the limit", title=title, box=None, min_width=70)
-    for kind in filter(profile.kinds.__contains__, _KINDS):
-        spent = profile.kinds[kind]
-        floor = spent.multiply_adds / rate or spent.copy_seconds
-        limit = "arithmetic" if spent.multiply_adds else "memory"
-        reached = f"{floor / spent.seconds:.0%} ({limit})" if floor else ""
-        milliseconds = 1000 * spent.seconds / rounds
-        table.add_row(kind, f"{milliseconds:.1f}", f"{spent.seconds / total:.0%}", reached)
+    table = Table("Kernels", "ms", "Share", "Of the limit", box=None, min_width=70)
+    for kind, own in reached(step, rounds).items():
+        near = f"{own.of_limit:.0%} ({own.limit})" if own.of_limit else ""
+        table.add_row(kind, f"{1000 * own.seconds:.1f}", f"{own.share:.0%}", near)
     return table
 
 

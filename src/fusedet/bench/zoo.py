@@ -36,6 +36,10 @@ def workload_of(
     """Make an entry's workload from random weights and generated shapes, with no download."""
     settings = {"model": entry, "data.image_size": size, "data.batch_size": batch}
     settings |= {"trainer.accelerator": device, "trainer.precision": precision}
+    return workload_from(settings)
+
+
+def workload_from(settings: Mapping[str, object]) -> Workload:
     config, data = resolve(compose_job("train", settings))
     trainer = make_trainer(config.trainer, quiet=True)
     model = new_model(config, data)[0]

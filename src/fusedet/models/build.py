@@ -85,6 +85,7 @@ def build_detector(config: Mapping[str, Any], num_classes: int, image_size: Size
     settings = checked(DetectorSettings, config, "model")
     backbone, stages = _build_backbone(settings, image_size)
     neck = build_part("model.neck", settings.neck, Neck, inputs=stages)
+    backbone.first_read = min(getattr(neck, "taken", [0]))
     loss = build_part("model.loss", settings.loss, Loss)  # type: ignore[type-abstract]
     if settings.coder is not None:
         loss.offset_coder = build_part("model.coder", settings.coder, BoxCoder)  # type: ignore[type-abstract]

@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 from fusedet import ops
+from fusedet.ops._convolution.chain import Chain, Parameters
+from fusedet.ops._convolution.geometry import Convolution
+from fusedet.ops._norm.norm import Statistics
+from fusedet.ops.switch import use_kernels
 from fusedet.selftest.parity import Deviation, SeededTensors, in_math_dtype
 
 _CHANNELS = (32, 21)
@@ -44,7 +48,11 @@ def check_basic_block(random: SeededTensors) -> Iterator[Deviation]:
         bias = in_math_dtype(_large_biases(x, x.shape[1]))
         one, two = (ops.ConvNorm(f, None, None, bias=bias, padding=1) for f in (first, second))
         projected = ops.basic_block(x, one, two, ops.ConvNorm(shortcut, None, None))
-        return projected + ops.basic_block(x, one, two)
+        groups = 2 if x.shape[1] % 2 == 0 else 3  # which the CPU leaves to PyTorch's convolution
+        three, four = (own._replace(filter=own.filter[:, ::groups]) for own in (one, two))
+        return _concat(
+            projected + ops.basic_block(x, one, two), ops.basic_block(x, three, four, groups=groups)
+        )
 
     def frozen(x: Tensor, first: Tensor, second: Tensor, shortcut: Tensor) -> Tensor:
         bias = in_math_dtype(_large_biases(x, x.shape[1]))
@@ -60,11 +68,30 @@ def check_basic_block(random: SeededTensors) -> Iterator[Deviation]:
             fixed = ops.basic_block(x, kept, kept, training=False)
         return _concat(ops.basic_block(x, one, two, around, training=False), inferred, fixed)
 
+    def inverted(x: Tensor, first: Tensor, second: Tensor, shortcut: Tensor) -> Tensor:
+        bias = in_math_dtype(_large_biases(x, x.shape[1])) / 4  # Each ReLU6 stays on, or off.
+        filters = (shortcut / 16, first[:, :1], second[..., :1, :1])
+
+        def block(from_batch: bool) -> Tensor:
+            chain = Chain(x, use_kernels(x.device, "basic_block"))
+            for filter_ in filters:
+                groups, padding = x.shape[1] // filter_.shape[1], filter_.shape[2] // 2
+                statistics = Statistics(bias / 24, bias.abs(), from_batch, 0.1, 1e-5)
+                convolution = Convolution((1, 1), (padding, padding), (1, 1), groups)
+                chain.add("", convolution, statistics, Parameters(filter_, bias / 9, bias), x.shape)
+            return chain.run(3, "identity", adds_input=True, hidden_act="relu6")
+
+        with torch.no_grad():
+            inferred = block(from_batch=False), block(from_batch=True)
+        return _concat(block(from_batch=False), *inferred)
+
     for channels in _CHANNELS:
         inputs = {name: random(channels, channels, 3, 3) / 16 for name in ("first", "second")}
         inputs |= {"x": _images(random, channels), "shortcut": random(channels, channels, 1, 1)}
         yield from random.compare(training, inputs)
         yield from random.compare(frozen, inputs)
+        if random.device.type == "cpu":  # Elsewhere its layers are operators of their own.
+            yield from random.compare(inverted, inputs)
 
 
 def check_conv2d(random: SeededTensors) -> Iterator[Deviation]:
@@ -85,15 +112,34 @@ def check_conv2d(random: SeededTensors) -> Iterator[Deviation]:
     def strided(x: Tensor, weight: Tensor) -> Tensor:
         return ops.conv2d(x, weight, stride=2, padding=1)
 
+    def grouped(x: Tensor, weight: Tensor) -> Tensor:
+        return ops.conv2d(x, weight, stride=2, padding=1, groups=x.shape[1])
+
     for channels in _CHANNELS:
         width = 2 * channels
         first, wide = random(width, 3, 7, 7) / 16, random(width, width, 3, 3) / 32
         bias = _large_biases(images, width)
         yield from random.compare(stem, {"first": first, "wide": wide, "bias": bias})
         yield from random.compare(under_autocast, {"first": first})
-        # Enough input channels for the CPU's tap-wise gradients.
+        # So deep that the CPU's products go in several steps.
         deep = {"x": random(2, 128, 6, 5), "weight": random(channels, 128, 3, 3) / 32}
         yield from random.compare(strided, deep)
+        separate = {"x": random(2, channels, 9, 11), "weight": random(channels, 1, 3, 3)}
+        yield from random.compare(grouped, separate)
+
+
+def check_convnext_block(random: SeededTensors) -> Iterator[Deviation]:
+    def operator(x: Tensor, **weights: Tensor) -> Tensor:
+        with torch.no_grad():
+            inferred = ops.convnext_block(x, ops.ConvNeXtWeights(**weights))
+        return _concat(ops.convnext_block(x, ops.ConvNeXtWeights(**weights)), inferred)
+
+    for channels in _CHANNELS:
+        hidden = 2 * channels
+        inputs = {name: random(channels) for name in ops.ConvNeXtWeights._fields}
+        inputs |= {"filter": random(channels, 1, 7, 7) / 8, "first_bias": random(hidden)}
+        inputs |= {"first": random(hidden, channels) / 8, "second": random(channels, hidden) / 8}
+        yield from random.compare(operator, {"x": random(1, channels, 5, 6), **inputs})
 
 
 def check_batch_norm_relu_pool(random: SeededTensors) -> Iterator[Deviation]:

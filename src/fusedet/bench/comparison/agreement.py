@@ -211,6 +211,7 @@ def _recorded_calls() -> Iterator[list[tuple[_Call, bool]]]:
         ("batch_norm_act", ops, "batch_norm_act", partial(_activated, ops.batch_norm_act)),
         ("batch_norm_relu_pool", ops, "batch_norm_relu_pool", _plain_pool),
         ("conv2d", ops, "conv2d", partial(_activated, ops.conv2d)),
+        ("convnext_block", ops, "convnext_block", partial(_unactivated, ops.convnext_block)),
         ("depthwise_conv2d", ops, "depthwise_conv2d", partial(_unactivated, ops.depthwise_conv2d)),
         ("spp", ops, "spp", partial(_unactivated, ops.spp)),
         ("basic_block", Chain, "run", _plain_chain),
@@ -327,7 +328,11 @@ def _repeat(workload: Workload, call: _Call) -> list[dict[str, Tensor]]:
         return [result] if isinstance(result, Tensor) else list(result), trained
 
     hidden: list[Tensor] = []
-    observer = {"observe_hidden": hidden.append} if "observe_hidden" in call.arguments else {}
+    leaves: list[Tensor] = []
+    _copied(call.arguments, trained=leaves)
+    # Without gradients no switch matters, and an observer would keep a block from being one kernel.
+    is_observed = "observe_hidden" in call.arguments and torch.is_grad_enabled() and leaves
+    observer = {"observe_hidden": hidden.append} if is_observed else {}
     fused = outputs, _ = forward(call.fused, "fused", False, **observer)
     activations = [*hidden, outputs[0].detach()]
     runs = [
@@ -347,9 +352,11 @@ def _switched_like(activations: Iterator[Tensor], x: Tensor, act: str) -> Tensor
 
     One flipped ReLU in a thousand would put an error of 3% into a gradient.
     """
-    flowing = next(activations) > 0
-    if act == "identity":
-        return x
+    if act == "identity" or not x.requires_grad:
+        next(activations, None)
+        return reference_activation(x.clone(), act)
+    fused = next(activations)
+    flowing = (fused > 0) & (fused < 6) if act == "relu6" else fused > 0
     return reference_activation(x.detach().clone(), act) + (x - x.detach()) * flowing
 
 

@@ -36,14 +36,14 @@ def draw(report: Mapping[str, Any], file: IO[bytes]) -> None:
         peer = report[key].get("best_peer", "reference")
         ratio = report[key]["speedup"][peer]
         unclear = ": no clear difference" * (ratio["low"] <= 1 <= ratio["high"])
-        _bars(axes, report[key]["ms"], "ms")
+        draw_bars(axes, report[key]["ms"], "ms")
         axes.set_title(
             f"{title}\n{ratio['median']:.2f}x the speed of the best peer, {peer}\n"
             f"(quartiles {ratio['low']:.2f} to {ratio['high']:.2f}{unclear})",
             fontsize=9,
         )
     peaks = report["peak_memory_mb"]
-    _bars(memory, peaks, "MB")
+    draw_bars(memory, peaks, "MB")
     memory.set_title(
         f"Peak memory in training\n{peaks['fused'] / peaks['reference']:.0%} of the reference's\n",
         fontsize=9,
@@ -51,7 +51,7 @@ def draw(report: Mapping[str, Any], file: IO[bytes]) -> None:
     figure.savefig(file, format="png", dpi=110)
 
 
-def _bars(axes: Axes, values: Mapping[str, float], unit: str) -> None:
+def draw_bars(axes: Axes, values: Mapping[str, float], unit: str) -> None:
     names = sorted(values, key=values.__getitem__, reverse=True)
     colours = [_FUSED if name == "fused" else _PEER for name in names]
     bars = axes.barh(names, [values[name] for name in names], color=colours)

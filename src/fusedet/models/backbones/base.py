@@ -32,6 +32,9 @@ class BaseBackbone(nn.Module):
     trial_batch_size = 1
     """Of the calls that only find out shapes. 0 costs nothing, but not every layer takes it."""
 
+    first_read = 0
+    """Of the maps before this one only the shapes matter, since the neck does not take them."""
+
     weights_record = WeightsRecord()
 
     def __init__(self) -> None:

@@ -108,9 +108,9 @@ class ConvNeXt(BaseBackbone):
 
     def forward(self, images: Tensor) -> list[Tensor]:
         x, maps = self.stem(images), []
-        for stage, norm in zip(self.stages, self.output_norms, strict=True):
+        for index, (stage, norm) in enumerate(zip(self.stages, self.output_norms, strict=True)):
             x = stage(x)
-            maps.append(norm(x))
+            maps.append(x if index < self.first_read else norm(x))
         return maps
 
     def part_of(self, key: str) -> str:

@@ -1,1 +1,1 @@
-"""Convolution algorithms (Winograd, pointwise, tap-wise, PyTorch's) and the choice among them."""
+"""The CPU's convolution algorithms, and the choice among them and PyTorch's."""

@@ -1,4 +1,4 @@
-"""A chain of convolutions, each with its batch norm and an activation between, as one autograd node."""
+"""A chain of convolutions and batch norms, with an activation between, as one autograd node."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -185,7 +185,7 @@ def _inverted_block(plan: Plan, x: Tensor, pairs: Sequence[tuple[Layer, Paramete
 
 
 class _FusedChain(torch.autograd.Function):
-    """Saves only `x`, the convolutions' outputs and the last activation's mask, and recomputes the rest."""
+    """Saves only `x`, the convolutions' outputs and one bit mask, and recomputes the rest."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, x: Tensor, *parameters: Any) -> Tensor:

@@ -79,7 +79,8 @@ def host_recipe(
 def cpu_recipe() -> Recipe:
     x86 = platform.machine() == "x86_64"
     native = ["-march=native", "-mprefer-vector-width=512"] if x86 else ["-mcpu=native"]
-    return host_recipe("cpu", sorted(SOURCES.glob("cpu/*.cpp")), ["-O2", *native])
+    flags = ["-O2", "-ftree-vectorize", *native]  # -O3 takes far longer, for no faster code.
+    return host_recipe("cpu", sorted(SOURCES.glob("cpu/*.cpp")), flags)
 
 
 def cuda_recipe(capabilities: Sequence[tuple[int, int]]) -> Recipe:
