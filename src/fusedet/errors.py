@@ -15,7 +15,7 @@ _GPU_FAULT = re.compile(r"CUDA error|CUDNN_STATUS_EXECUTION_FAILED|CUBLAS_STATUS
 _LOST_RANK = re.compile(r"Connection (closed|reset) by peer|remote process exited")
 # A password may hold spaces, and a path has lost one of the two slashes.
 _ADDRESS = re.compile(r"\b(?:https?|rt[sm]ps?|rtp|srt|tcp|udp):/+(?:[^\s/:]*:[^@\n/]*@)?\S*", re.I)
-_SECRET_VALUE = re.compile(r"((?:pass\w*|pwd|pas|token|key|secret|auth\w*|sig\w*)=)[^&\s]*", re.I)
+_LOGIN_WITHOUT_SCHEME = re.compile(r"(?<![\w:/])[\w.-]+:[^\s/]+@(?=[\w.-]+[:/])")
 _FILE_FAULTS = (errno.EACCES, errno.EFBIG, errno.EIO, errno.EROFS, errno.ESTALE)
 
 
@@ -39,12 +39,15 @@ def printable(text: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Hides the user and the password in each address, and any key or token that it carries."""
+    """Hides the user, the password and the query of each address."""
 
     def hidden(address: re.Match[str]) -> str:
-        return _SECRET_VALUE.sub(r"\1***", re.sub(r"(:/+).*@", r"\1***@", address[0], count=1))
+        place, mark, query = address[0].partition("?")
+        if "@" in query:  # Either a password holds the ?, or the query holds the @.
+            return re.sub(r"(:/+).*", r"\1***", place, count=1)
+        return re.sub(r"(:/+).*@", r"\1***@", place, count=1) + (mark and "?***")
 
-    return _ADDRESS.sub(hidden, text)
+    return _LOGIN_WITHOUT_SCHEME.sub("***@", _ADDRESS.sub(hidden, text))
 
 
 def first_line(error: BaseException) -> str:

@@ -4,8 +4,10 @@ import itertools
 import json
 import logging
 import signal
+import threading
 import traceback
 from contextlib import closing
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -16,7 +18,7 @@ from fusedet.errors import UserError
 from tests.cli.test_predict_video import predict
 from tests.deploy.cameras import PASSWORD, camera, wait_for
 from tests.deploy.checkpoints import TRAINED
-from tests.deploy.videos import played, scene
+from tests.deploy.videos import played, scene, video
 
 SCHEMES = pytest.mark.parametrize("scheme", ["http", "rtsp"])
 
@@ -96,6 +98,9 @@ def test_a_wrong_password_is_named_but_not_shown(detector, refused, scheme):
         ["sorce='rtsp://a:{}@127.0.0.1/x'"],
         ["source='ftp://a:{}@127.0.0.1/x'"],
         ["rtsp://a:{}@127.0.0.1/x"],
+        ["source='a:{}@127.0.0.1/x'"],
+        ["source='ftp://127.0.0.1/x?u=me@example.com&p={}'"],
+        ["--multirun", "source='http://127.0.0.1/x?u=a&pw={}'", "every=1,2"],
         ["--multirun", "source='rtsp://a:{}@127.0.0.1/x'", "every=1,2"],
     ],
     ids=str,
@@ -104,6 +109,16 @@ def test_no_mistake_shows_the_password(capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         predict(*(argument.format(PASSWORD) for argument in arguments))
     assert_no_password("".join(capsys.readouterr()))
+
+
+def test_a_file_on_a_server_loses_no_frame_and_ends(detector, tmp_path):
+    video(tmp_path / "a.ts", range(0, 1600, 40))
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        results = detector.stream(f"http://127.0.0.1:{server.server_port}/a.ts")
+        frames = [result.frame for result in itertools.islice(results, 50)]
+        server.shutdown()
+    assert frames == list(range(40))
 
 
 def test_a_camera_that_is_not_there(refused):

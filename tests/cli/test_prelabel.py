@@ -184,7 +184,7 @@ def test_sigterm_keeps_the_labels_so_far_and_marks_them(tmp_path, monkeypatch, f
             signal.raise_signal(signal.SIGTERM)
         return infer(*arguments)
 
-    monkeypatch.setattr(Predictor, "images_at_once", lambda *_: 1)
+    monkeypatch.setattr(Predictor, "in_batches", lambda _, items, size: ([each] for each in items))
     monkeypatch.setattr(Predictor, "infer", stopping)
     with pytest.raises(SystemExit, match="143"):
         command(TRAINED, source="in", labels=format, score_threshold=0.05)

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 
 import fusedet
 from fusedet.deploy import Predictor
+from fusedet.deploy.tracking import Tracker
 from fusedet.detection import Detections
 from tests.cli.conftest import fusedet as shell
 from tests.cli.test_predict_video import frame_lines
@@ -82,3 +83,10 @@ def test_python_gives_the_same(clip):
     assert (
         json.loads(results[9].to_json())["ids"] == results[9].to_supervision().tracker_id.tolist()
     )
+
+
+def test_a_slow_model_on_a_fast_camera_still_counts():
+    found = Detections(torch.tensor([[0.0, 0, 9, 9]]), torch.ones(1), torch.zeros(1).long())
+    tracker = Tracker(frame_rate=25)
+    assert [tracker.update(found, 1.5 * step).item() for step in range(5)] == [-1, -1, -1, 0, 0]
+    assert tracker.counts() == {0: 1}

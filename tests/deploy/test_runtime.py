@@ -48,15 +48,18 @@ def test_a_result_is_true_if_something_was_found(detector):
     assert [len(column) for column in nothing] == [0, 0, 0]
 
 
-def test_weights_are_prepared_once_and_again_after_a_change(detector, monkeypatch):
+@pytest.mark.parametrize("assign", [False, True])
+def test_weights_are_prepared_once_and_again_after_a_change(detector, monkeypatch, assign):
     first, made = detector.predict(PIXELS, 0.01), []
     init = ops.FixedWeights.__init__
     monkeypatch.setattr(ops.FixedWeights, "__init__", lambda own: made.append(init(own)))
     assert_same(detector.predict(PIXELS, 0.01), first)
     assert made == []
-    state = {key: 0.9 * value for key, value in detector.model.state_dict().items()}
+    state = {
+        key: (0.9 * value).to(value.dtype) for key, value in detector.model.state_dict().items()
+    }
     (fresh := fusedet.load(TRAINED, "cpu")).model.load_state_dict(state)
-    detector.model.load_state_dict(state)
+    detector.model.load_state_dict(state, assign=assign)
     assert_same(found := detector.predict(PIXELS, 0.01), fresh.predict(PIXELS, 0.01))
     assert found.scores[0] != first.scores[0]
 

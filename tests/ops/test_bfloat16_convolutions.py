@@ -29,8 +29,7 @@ def pairs(*values):
 
 
 def choose(monkeypatch, method):
-    core = algorithms.Core.TILES if method == "implicit_gemm" else algorithms.Core.DOT_PRODUCTS
-    monkeypatch.setattr(algorithms, "core", lambda: core)
+    monkeypatch.setattr(algorithms, "has_amx", lambda: method == "implicit_gemm")
     monkeypatch.setattr(winograd, "pays_off", lambda *_: method == "winograd")
 
 
@@ -156,6 +155,15 @@ def test_any_number_of_threads_gives_the_same_bits(method):
         support.assert_repeatable(block, inputs, upstream)
 
 
+def test_a_row_of_products_has_the_same_bits_in_any_place_of_a_block(monkeypatch):
+    """26 tiles end in a block of 4 on one thread and of 2 on three. Few last bits show."""
+    choose(monkeypatch, "winograd")
+    weight = randn(64, 256, 3, 3).bfloat16()
+    images = bfloat16(60, 1, 256, 8, 52)
+    first, _, third = support.with_each_thread_count(lambda: [same_size(x, weight) for x in images])
+    torch.testing.assert_close(first, third, rtol=0, atol=0)
+
+
 @on_every_core
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_a_value_that_is_not_finite_reaches_all_that_it_touches(target, method, bad):
@@ -179,10 +187,9 @@ def test_it_compiles(method):
     torch.testing.assert_close(*(torch.autograd.grad(loss, block.conv1.weight) for loss in losses))
 
 
-def test_the_kernels_have_the_best_core_that_this_cpu_has():
+def test_the_kernels_use_amx_if_this_cpu_has_it():
     ops.resolve_backend("cpu")
-    has = torch.cpu.get_capabilities().get
-    assert algorithms.core() == bool(has("avx512_bf16")) + bool(has("amx_bf16"))
+    assert algorithms.has_amx() == bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 @pytest.mark.slow

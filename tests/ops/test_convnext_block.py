@@ -15,7 +15,7 @@ from tests.targets import CPU_TARGETS
 
 @pytest.fixture(autouse=True)
 def _without_amx(monkeypatch):
-    monkeypatch.setattr(algorithms, "core", lambda: algorithms.Core.DOT_PRODUCTS)
+    monkeypatch.setattr(algorithms, "has_amx", lambda: False)
 
 
 def block(x, **weights):
@@ -100,3 +100,24 @@ def test_the_backbone_calls_a_part_with_a_hook():
     backbone.stages[0].blocks[0].mlp.fc1.register_forward_hook(lambda *_: seen.append(1))
     torch.testing.assert_close(backbone(images), fused)
     assert seen == [1]
+
+
+def test_the_backbone_calls_a_part_that_was_changed(path):
+    backbone = ConvNeXt([{"width": 8, "depth": 1}])
+    backbone.stages[0].blocks[0].mlp.fc2 = torch.nn.Linear(32, 8, bias=False)
+    assert backbone(randn(2, 3, 16, 16))[0].shape == (2, 8, 4, 4)
+
+
+def test_under_autocast_the_residual_keeps_its_type(path):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert block(**random_inputs((1, 8, 4, 4), 32)).dtype == torch.float32
+
+
+@torch.no_grad()
+def test_bfloat16_weights_are_prepared_once_too():
+    backbone = ConvNeXt([{"width": 8, "depth": 1}]).eval().bfloat16()
+    with ops.FixedWeights():
+        backbone(randn(1, 3, 16, 16, dtype=torch.bfloat16))
+        with kernels_called() as called:
+            backbone(randn(1, 3, 24, 16, dtype=torch.bfloat16))
+    assert [name for name in called if name.endswith("_filter")] == []

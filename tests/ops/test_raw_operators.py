@@ -72,7 +72,7 @@ def cpu_convolution_arguments():
         **algorithm_arguments("implicit_gemm", torch.bfloat16, 32, 16, same_size),
         **algorithm_arguments("im2col", torch.bfloat16, 80, 16, same_size),
         **algorithm_arguments("planewise", torch.float32, 16, 1, same_size),
-        "implicit_gemm_core": [(x,)],
+        "implicit_gemm_has_amx": [(x,)],
         "inverted_block": [
             (x, *product, *depthwise, *product, 2, 0, True, [1, 1], [1, 1]),
             (x, None, *none, *depthwise, *product, 1, 1, False, [2, 2], [0, 1]),

@@ -60,9 +60,9 @@ def test_every_declared_operator_has_a_check_and_every_check_an_operator():
 
 
 def test_every_kernel_is_run_by_the_check_of_the_operator_that_declares_it(monkeypatch):
-    # Implicit GEMM takes only bfloat16 with AMX, and implicit_gemm_core computes nothing.
-    monkeypatch.setattr(algorithms, "core", lambda: algorithms.Core.TILES)
-    in_bfloat16 = kernels_of("conv2d", torch.bfloat16) | {"implicit_gemm_core"}
+    # Implicit GEMM takes only bfloat16 with AMX, and implicit_gemm_has_amx computes nothing.
+    monkeypatch.setattr(algorithms, "has_amx", lambda: True)
+    in_bfloat16 = kernels_of("conv2d", torch.bfloat16) | {"implicit_gemm_has_amx"}
     for key in ("cpu", "standin"):
         for name, operator in OPERATORS.items():
             unrun = (registered(key) & operator.schemas.keys()) - kernels_on(key, name)
@@ -180,8 +180,7 @@ def test_an_error_in_any_kernel_fails_every_operator_that_uses_it(key):
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("method", ["implicit_gemm", "im2col"])
 def test_an_error_in_a_bfloat16_kernel_fails_conv2d(monkeypatch, method, direction):
-    core = algorithms.Core.TILES if method == "implicit_gemm" else algorithms.Core.DOT_PRODUCTS
-    monkeypatch.setattr(algorithms, "core", lambda: core)
+    monkeypatch.setattr(algorithms, "has_amx", lambda: method == "implicit_gemm")
     kernel = f"{method}_{direction}"
     with ScaleResults(kernel, factor=1.03):
         assert not all(

@@ -46,7 +46,9 @@ def run_command(verb: str, arguments: Sequence[str], command: Callable[[Job], fl
             _run_sweep(verb, stopped.arguments, command, stopped.folder)
     elif set(FLAGS) & set(arguments):
         if verb == "predict" and any(without_secrets(word) != word for word in arguments):
-            raise UserError("A sweep would store the password in source's address. Remove -m.")
+            raise UserError(
+                "A sweep would store source's address, with any password in it. Remove -m."
+            )
         asked = [a.partition("=")[2] for a in arguments if a.startswith("run_dir=")]
         _run_sweep(verb, arguments, command, choose_run_dir(asked[-1] if asked else None))
     else:

@@ -24,7 +24,7 @@ from fusedet.data.reading.file_index import DRAWN_FOLDER
 from fusedet.deploy import Classification, Predictor
 from fusedet.deploy.drawing import with_result
 from fusedet.deploy.exported_model import format_of
-from fusedet.deploy.overlap import batched, read_ahead, write_behind
+from fusedet.deploy.overlap import write_behind
 from fusedet.deploy.predictor import RECONNECT_SECONDS
 from fusedet.deploy.runtime import Precision, above
 from fusedet.deploy.sources import (
@@ -290,7 +290,7 @@ def _predict_photos(
     threshold = predictor.near_miss_threshold(threshold) if writer.labels else threshold
     task = bar.add_task("Predicting", total=len(sources), note="")
     pending = zip(sources, _photos(sources, predictor.framing, draw), strict=True)
-    batches = read_ahead(batched(pending, predictor.images_at_once(batch_size)))
+    batches = predictor.in_batches(pending, batch_size)
     with closing(batches), write_behind() as write:
         for batch in batches:
             write(partial(writer.add, _outcomes(predictor, batch, threshold)))

@@ -15,7 +15,7 @@ from fusedet.data.scaling import Scaling
 from fusedet.deploy.sources import is_camera
 from fusedet.deploy.video import VideoFrame, VideoReader, av
 from fusedet.detection.structures import Size
-from fusedet.errors import UserError, without_secrets
+from fusedet.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ def name_of(source: str | int) -> str:
     if is_camera(source):
         return f"camera {source}"
     scheme, _, rest = str(source).partition("://")
-    return without_secrets(f"{scheme}://{rest.rpartition('@')[2].partition('?')[0]}")
+    place, _, query = rest.partition("?")
+    return f"{scheme}://{'***' if '@' in query else place.rpartition('@')[2]}"
 
 
 def stem_of(source: str | int) -> str:

@@ -20,7 +20,7 @@ from fusedet.data.images import DecodedImage
 from fusedet.data.loading.framing import Framing
 from fusedet.deploy import inputs, tiling
 from fusedet.deploy.exported_model import ExportedModel, format_of, has_nms_inside
-from fusedet.deploy.overlap import batched, read_ahead
+from fusedet.deploy.overlap import Item, batched, read_ahead
 from fusedet.deploy.own_size import PaddedFraming
 from fusedet.deploy.result import result_of
 from fusedet.deploy.runtime import Precision, Runtime
@@ -146,9 +146,10 @@ class Predictor:
         )
         many = inputs.is_many(images := inputs.listed(images))
         pending = inputs.each_decoded(images, predictor.framing, layout, self.device)
-        batches = batched(pending, predictor.images_at_once(options.batch_size))
         results: list[Any] = []
-        with closing(read_ahead(batches) if inputs.are_files(images) else batches) as decoded:
+        with closing(
+            predictor.in_batches(pending, options.batch_size, inputs.are_files(images))
+        ) as decoded:
             for batch in decoded:
                 found = predictor.infer([each.image for each in batch], options.score_threshold)
                 results += [
@@ -210,9 +211,16 @@ class Predictor:
         predictor = self.selecting(classes, options.nms_iou)
         return predictor if tile is None else predictor.with_tiles(tile), options
 
-    def images_at_once(self, batch_size: int) -> int:
-        """An image that is tiled is a batch by itself, and is held at full resolution."""
-        return 1 if self.framing.tiled else batch_size
+    def in_batches(
+        self, items: Iterable[Item], size: int, ahead: bool = True
+    ) -> Generator[list[Item], None, None]:
+        """Batches of decoded images, each made `ahead` while the one before runs.
+
+        An image that is tiled is held at full resolution, so it goes alone.
+        """
+        if self.framing.tiled:
+            return batched(items, 1)
+        return read_ahead(batched(items, size)) if ahead else batched(items, size)
 
     def near_miss_threshold(self, score_threshold: float) -> float:
         """`NEAR_MISS` of a threshold. An exported detector has nothing below its own."""

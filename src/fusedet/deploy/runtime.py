@@ -48,7 +48,10 @@ class Runtime:
 
     def __init__(self, model: nn.Module, device: torch.device, precision: Precision) -> None:
         self._model, self.device, self.precision = model, device, precision
-        self._tensors = [t for t in (*model.parameters(), *model.buffers()) if not t.is_inference()]
+        # Going through `parameters()` in each call would cost a small model several percent.
+        self._tables: list[Any] = [
+            own for m in model.modules() for own in (m._parameters, m._buffers)
+        ]
         self._versions: list[tuple[int, int]] = []
         self._fixed_weights = ops.FixedWeights()
         self._graphs: dict[object, _Graph] = {}
@@ -63,8 +66,10 @@ class Runtime:
         """The block in which the model is called. A graph's results hold until it ends."""
         kind = self.device.type
         with TRANSFER_LOCK if self._recorder else nullcontext(), torch.no_grad():
-            # Weights that have changed in place are prepared again.
-            if (versions := [(t._version, t.data_ptr()) for t in self._tensors]) != self._versions:
+            # Weights that have changed are prepared again.
+            tensors = (t for own in self._tables for t in own.values() if t is not None)
+            versions = [(t.is_inference() or t._version, t.data_ptr()) for t in tensors]
+            if versions != self._versions:
                 self._fixed_weights, self._graphs = ops.FixedWeights(), {}
                 self._versions = versions
             dtype = getattr(torch, self.precision)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fusedet.data.images import DecodedImage
 from fusedet.deploy.live import LiveReader, connect
-from fusedet.deploy.overlap import batched, read_ahead
 from fusedet.deploy.runtime import above
 from fusedet.deploy.sources import is_address, is_camera
 from fusedet.deploy.video import VideoFrame, VideoReader
@@ -51,7 +50,7 @@ class FrameStream:
         reconnect_seconds: float,
     ) -> None:
         self._predictor, self._threshold = predictor, score_threshold
-        self._every, self._batch_size = every, predictor.images_at_once(batch_size)
+        self._every, self._batch_size = every, batch_size
         self.model_seconds = 0.0
         make_tracker = check_tracking(predictor) if track else None
         self.video = _opened(source, predictor, reconnect_seconds)
@@ -73,8 +72,9 @@ class FrameStream:
         """A file's next frames are decoded meanwhile. A live frame is taken when it can run."""
         decoded = ((frame, self._decoded(frame)) for frame in self.video.frames(self._every))
         is_live = self.video.is_live
-        self._batches = batched(decoded, 1 if is_live else self._batch_size)
-        self._batches = self._batches if is_live else read_ahead(self._batches)
+        self._batches = self._predictor.in_batches(
+            decoded, 1 if is_live else self._batch_size, not is_live
+        )
         lowest = self._threshold
         if near_misses:
             lowest = self._predictor.near_miss_threshold(lowest)
@@ -133,4 +133,4 @@ def _opened(source: Any, predictor: "Predictor", patience: float) -> VideoReader
         return VideoReader(Path(str(source)).expanduser(), scaling)
     first = connect(source := source if isinstance(source, int) else str(source), scaling)
     # What has a length is a file on a server, and waits for its reader.
-    return first if first.length else LiveReader(source, scaling, first, patience)
+    return first if first.is_finite else LiveReader(source, scaling, first, patience)

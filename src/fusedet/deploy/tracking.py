@@ -49,6 +49,7 @@ class Tracker:
             high_conf_det_threshold=0,
             iou=BIoU(_BUFFER),
         )
+        self._longest_step, self._time, self._clock = unseen / _MATCHES_TO_CONFIRM, 0.0, 0.0
         self._matches: Counter[int] = Counter()
         self._votes: dict[int, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         """For each confirmed track that is alive, the sum of each label's scores."""
@@ -57,9 +58,14 @@ class Tracker:
     def update(self, found: Detections, time: float) -> Tensor:
         """Each box's identity in the frame at this time, or `NO_ID`."""
         boxes, scores, labels = (column.numpy() for column in found)
+        # Where frames are dropped, the tracks would otherwise all expire between two.
+        self._clock, self._time = self._clock + min(time - self._time, self._longest_step), time
         # It gives the boxes back in another order, so their rows go along as their classes.
         given = supervision.Detections(boxes, confidence=scores, class_id=np.arange(len(scores)))
-        tracked, ids = self._tracker.update(given, timestamp=time), np.full(len(scores), NO_ID)
+        tracked, ids = (
+            self._tracker.update(given, timestamp=self._clock),
+            np.full(len(scores), NO_ID),
+        )
         for row, track in zip(tracked.class_id, tracked.tracker_id.tolist(), strict=True):
             self._matches[track] += track != NO_ID
             if self._matches[track] >= _MATCHES_TO_CONFIRM:

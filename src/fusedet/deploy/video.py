@@ -100,6 +100,7 @@ class VideoReader:
         self._duration = float(stated or (self._file.duration or 0) / av.time_base)
         self.length = self._stream.frames or round(self._duration * self.rate) or None
         """About how many frames there are, if the file says."""
+        self.is_finite = bool(self.length) or (self._file.size or 0) > 0
         self.size = self._upright((first.height, first.width))
         self.shown_size = self._upright(
             (first.height, round(first.width * (self._stream.sample_aspect_ratio or 1)))

@@ -58,7 +58,7 @@ def conv2d(
     if _suits_space_to_depth(convolution, x) and not tensors.needs_derivative(x):
         convolution, source, weight = _space_to_depth(convolution, source, weight)
     if bias is not None:
-        bias = bias.to(tensors.math_dtype(weight.dtype)).contiguous()
+        bias = tensors.widened(bias).to(tensors.math_dtype(weight.dtype)).contiguous()
     with_mask = act != "identity" and tensors.needs_backward(x, weight, bias)
     source = source.to(tensors.convolution_dtype(x))
     y = _FusedConv2d.apply(source, weight, bias, convolution, algorithm, act, with_mask)

@@ -46,20 +46,16 @@ def convnext_block(x: Tensor, weights: ConvNeXtWeights, eps: float = 1e-6) -> Te
     """
     _check(x, weights)
     padding = weights.filter.shape[2] // 2
-    if use_kernels(x.device, "convnext_block"):
+    # A wider x stays so along the residual, under autocast.
+    if use_kernels(x.device, "convnext_block") and x.dtype == tensors.convolution_dtype(x):
         same_size = Convolution((1, 1), (padding, padding), (1, 1), groups=x.shape[1])
         depthwise = choose_algorithm(same_size, x, x.shape, weights.filter)
         product = choose_algorithm(ONE_BY_ONE, x, x.shape, _as_filter(weights.first))
         # With AMX, PyTorch's products are the faster ones.
         if depthwise and product and (depthwise.name, product.name) == ("planewise", "im2col"):
-            source = channels_last(x.to(tensors.convolution_dtype(x)))
-            wide = tensors.math_dtype(source.dtype)
-            own = [
-                tensor.to(wide) if tensor.dim() > 1 else tensor.to(wide).contiguous()
-                for tensor in weights
-            ]
+            own = [t if t.dim() > 1 else t.contiguous() for t in map(tensors.widened, weights)]
             run = _FusedBlock.apply if tensors.needs_derivative(x, *weights) else _infer
-            return tensors.in_layout_of(x, run(depthwise, product, eps, source, *own))
+            return tensors.in_layout_of(x, run(depthwise, product, eps, channels_last(x), *own))
     cells = depthwise_conv2d(x, weights.filter, weights.filter_bias, padding=padding).movedim(1, -1)
     cells = F.layer_norm(cells, x.shape[1:2], weights.norm_weight, weights.norm_bias, eps)
     cells = F.gelu(F.linear(cells, weights.first, weights.first_bias))
@@ -74,7 +70,8 @@ def _check(x: Tensor, weights: ConvNeXtWeights) -> None:
     channels, hidden, side = x.shape[1], len(weights.first), weights.filter.shape[2] | 1
     shapes = {"filter": (channels, 1, side, side), "first_bias": (hidden,)}
     shapes |= {"first": (hidden, channels), "second": (channels, hidden)}
-    dtype = weights.filter.dtype if tensors.autocast_enabled(x) else x.dtype
+    alike = tensors.convolution_dtype(weights.filter) == tensors.convolution_dtype(x)
+    dtype = weights.filter.dtype if alike else x.dtype
     for name, tensor in zip(weights._fields, weights, strict=True):
         tensors.check_tensor(name, tensor, shapes.get(name, (channels,)), dtype, x.device)
 

@@ -16,8 +16,8 @@ class FixedWeights:
     """A context manager for CPU inference that casts, folds and packs each filter only once.
 
     The modules of `fusedet.nn` also record their kernel calls, and replay them without checks.
-    The cache takes up to four times the filters' memory, and lives as long as this object. Make a
-    new one after any change to the weights or the running statistics.
+    The cache holds a copy of each filter, and lives as long as this object. Make a new one
+    after any change to the weights or the running statistics.
     """
 
     def __init__(self) -> None:

@@ -200,7 +200,7 @@ def winograd_backward(x: Tensor, x_stats: Tensor | None, *others: Any) -> tuple[
 
 
 @_CONV2D.kernel("(Tensor like) -> Tensor")
-def implicit_gemm_core(like: Tensor) -> Tensor:
+def implicit_gemm_has_amx(like: Tensor) -> Tensor:
     return like.new_empty((), dtype=torch.int64)
 
 

@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
+from torch.nn import Parameter
 
-from fusedet.ops.fixed_weights import cached_for_filter
+from fusedet.ops.fixed_weights import active_cache, cached_for_filter
 
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -65,6 +66,15 @@ def autocast_filter(filter_: Tensor) -> Tensor:
     if dtype != filter_.dtype and filter_.device.type == "cpu" and not torch.is_grad_enabled():
         return cached_for_filter(filter_, (), partial(filter_.to, dtype), kind=dtype)
     return filter_.to(dtype)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """Cast a weight to `math_dtype`. Under `FixedWeights` the result is cached, and fixed too."""
+    if tensor.dtype == (dtype := math_dtype(tensor.dtype)):
+        return tensor
+    if active_cache() is None or torch.is_grad_enabled() or not isinstance(tensor, Parameter):
+        return tensor.to(dtype)
+    return cached_for_filter(tensor, (), lambda: Parameter(tensor.to(dtype), False), kind=dtype)
 
 
 def needs_backward(*tensors: Tensor | None) -> bool:

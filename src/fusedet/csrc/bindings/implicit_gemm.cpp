@@ -23,16 +23,16 @@ struct Method : convolution::DenseMethod {
 constexpr auto kForward = &convolution::forward_op<Method, Sizes, Sizes, Sizes>;
 constexpr auto kBackward = &convolution::backward_op<Method, Sizes, Sizes, Sizes>;
 
-Tensor core_op(const Tensor& like) {
+Tensor has_amx_op(const Tensor& like) {
   const Tensor result = torch::stable::new_empty(like, {}, ScalarType::Long);
-  *static_cast<int64_t*>(result.data_ptr()) = int64_t(core());
+  *static_cast<int64_t*>(result.data_ptr()) = has_amx();
   return result;
 }
 
 }  // namespace
 
 FUSEDET_BIND(library) {
-  library.impl("implicit_gemm_core", TORCH_BOX(&core_op));
+  library.impl("implicit_gemm_has_amx", TORCH_BOX(&has_amx_op));
   library.impl("implicit_gemm_filter", TORCH_BOX(&convolution::filter_op<Method>));
   library.impl("implicit_gemm_forward", TORCH_BOX(kForward));
   library.impl("implicit_gemm_backward", TORCH_BOX(kBackward));

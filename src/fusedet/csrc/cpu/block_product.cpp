@@ -24,31 +24,6 @@ bool has_tiles() {
 
 }  // namespace
 
-#ifdef __AVX512BF16__
-void multiply_in_vectors(const BlockProduct& p) {
-  constexpr int kRows = 8;  // Their sums take half of the registers.
-  for (int row = 0; row < kBlock; row += kRows) {
-    __m512 sums[2 * kRows] = {};
-    for (int64_t step = 0; step < p.steps; ++step) {
-      const auto* a = reinterpret_cast<const uint32_t*>(p.a + p.offsets[step] + row);
-      const Pairs* b = p.b + step * kBlock;
-#pragma GCC unroll 1
-      for (int k = 0; k < kWidth; ++k) {
-#pragma GCC unroll 16
-        for (int i = 0; i < 2 * kRows; ++i) {
-          sums[i] = _mm512_dpbf16_ps(sums[i], (__m512bh)b[2 * k + i % 2].parts[0],
-                                     (__m512bh)_mm512_set1_epi32(a[i / 2 * kWidth + k]));
-        }
-      }
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < 2 * kRows; ++i) {
-      Vec<float>::Part& target = p.c->rows[row + i / 2][i % 2].parts[0];
-      target = p.accumulate ? target + sums[i] : sums[i];
-    }
-  }
-}
-#else
 // Widens the operands of two steps at a time, for the float32 product.
 void multiply_in_vectors(const BlockProduct& p) {
   constexpr int kSteps = 2;
@@ -67,7 +42,6 @@ void multiply_in_vectors(const BlockProduct& p) {
                      p.accumulate || first > 0});
   }
 }
-#endif
 
 BlockMultiplier::BlockMultiplier() : has_tiles_(has_tiles()) {
 #ifdef FUSEDET_TILES
@@ -87,13 +61,6 @@ BlockMultiplier::~BlockMultiplier() {
 #endif
 }
 
-implicit_gemm::Core implicit_gemm::core() {
-  if (has_tiles()) return Core::kTiles;
-#ifdef __AVX512BF16__
-  return Core::kDotProducts;
-#else
-  return Core::kPortable;
-#endif
-}
+bool implicit_gemm::has_amx() { return has_tiles(); }
 
 }  // namespace fusedet

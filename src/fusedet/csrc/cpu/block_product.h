@@ -1,5 +1,5 @@
-// Products of 32 x 32 blocks in bfloat16, with a core for each kind of CPU: AMX's tiles, AVX-512's
-// dot products, and float32 for any other.
+// Products of 32 x 32 blocks in bfloat16, on AMX's tiles. Any other CPU stands in for them in
+// float32, so that the tests run everywhere.
 #pragma once
 
 #include "cpu/pairs.h"

@@ -7,7 +7,8 @@ namespace {
 template <typename T, typename M>
 FUSEDET_INLINE Vec<M> add_products(Vec<M> sum, const Vec<M>& a, const Vec<M>& b) {
   if constexpr (kPerWord<T> == 1) {
-    return sum + a * b;
+    return Vec<M>::from_parts(
+        [&](int i) FUSEDET_LAMBDA { return multiply_add(a.parts[i], b.parts[i], sum.parts[i]); });
   } else {
 #ifdef __AVX512BF16__
     // GCC 12 spills around the intrinsic.
@@ -17,7 +18,7 @@ FUSEDET_INLINE Vec<M> add_products(Vec<M> sum, const Vec<M>& a, const Vec<M>& b)
     Vec<M> a_low, a_high, b_low, b_high;
     unpair(std::bit_cast<Pairs>(a), a_low, a_high);
     unpair(std::bit_cast<Pairs>(b), b_low, b_high);
-    return sum + a_low * b_low + a_high * b_high;
+    return add_products<M>(add_products<M>(sum, a_low, b_low), a_high, b_high);
 #endif
   }
 }

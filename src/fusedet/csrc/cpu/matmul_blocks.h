@@ -13,6 +13,26 @@ constexpr int64_t kDepth = 64;
 template <typename M>
 constexpr int kVectors = kRegisterBytes == 64 ? 4 / Vec<M>::kParts : 1;
 
+// a * b + c for one register. Left to itself, a compiler fuses it in only some of a block's places,
+// and a row's bits would then depend on how the rows were divided among threads.
+template <typename Register>
+FUSEDET_INLINE Register multiply_add(Register a, Register b, Register c) {
+  [[maybe_unused]] constexpr bool kIsSingle = sizeof(a[0]) == sizeof(float);
+#if defined(__AVX512F__)
+  if constexpr (kIsSingle)
+    return _mm512_fmadd_ps(a, b, c);
+  else
+    return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  if constexpr (kIsSingle)
+    return _mm256_fmadd_ps(a, b, c);
+  else
+    return _mm256_fmadd_pd(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // All rows of a product that is at most one block wide and deep.
 template <int kAcross, typename P, typename Core>
 void multiply_strip(P p, Upcoming& upcoming, const Core& core) {

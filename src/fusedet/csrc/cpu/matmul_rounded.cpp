@@ -67,9 +67,8 @@ __attribute__((noinline)) void multiply_block(const IntProduct& p) {
       float* target = own.c + i * own.c_pitch + j * Pairs::kLanes;
       const auto scaled = __builtin_convertvector(sums[i][j], Vec<float>::Part) *
                           widen<Pairs::kLanes>(own.column_scales + j * Pairs::kLanes);
-      narrow<Pairs::kLanes>(target, own.accumulate
-                                        ? widen<Pairs::kLanes>(target) + scaled * row_scale
-                                        : scaled * row_scale);
+      const auto before = own.accumulate ? widen<Pairs::kLanes>(target) : Vec<float>::Part{};
+      narrow<Pairs::kLanes>(target, multiply_add(scaled, row_scale - Vec<float>::Part{}, before));
     }
   }
 }

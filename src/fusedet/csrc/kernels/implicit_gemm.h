@@ -1,4 +1,4 @@
-// A dense bfloat16 convolution of any geometry as matrix products, on the CPU alone.
+// A dense bfloat16 convolution of any geometry as matrix products, for CPUs with AMX.
 #pragma once
 
 #include "kernels/convolution.h"
@@ -7,9 +7,7 @@ namespace fusedet::implicit_gemm {
 
 extern const convolution::Algorithm kAlgorithm;
 
-// The instructions that multiply bfloat16 in this build, from the slowest.
-enum class Core { kPortable, kDotProducts, kTiles };
-
-Core core();
+// Without it, the products run in float32, which only tests want.
+bool has_amx();
 
 }  // namespace fusedet::implicit_gemm

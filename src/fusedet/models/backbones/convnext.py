@@ -16,6 +16,7 @@ from fusedet.settings import Settings
 
 _EPS, _EXPANSION, _KERNEL_SIZE = 1e-6, 4, 7
 _FIRST_GAIN = 0.1  # From random weights, each block starts near the identity.
+_GEOMETRY = tuple((value, value) for value in (_KERNEL_SIZE, 1, _KERNEL_SIZE // 2, 1))
 _PARTS = (DepthwiseConv2d, nn.LayerNorm, nn.Sequential, nn.Linear, nn.GELU, nn.Linear)
 
 
@@ -57,19 +58,23 @@ class _Block(nn.Module):
         self.mlp = nn.Sequential(OrderedDict(layers))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._is_as_built():
-            layers: Any = (self.conv_dw, self.norm, self.mlp[0], self.mlp[2])
-            tensors = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
-            return ops.convnext_block(x, ops.ConvNeXtWeights(*tensors, self.gamma), self.norm.eps)
+        if weights := self._weights():
+            return ops.convnext_block(x, weights, self.norm.eps)
         change = self.mlp(self.norm(self.conv_dw(x).movedim(1, -1)))
         return torch.addcmul(x.movedim(1, -1), change, self.gamma.to(change.dtype)).movedim(-1, 1)
 
-    def _is_as_built(self) -> bool:
-        """Whether no part has a hook or was replaced, so that it need not be called."""
-        parts = list(self.modules())[1:]
+    def _weights(self) -> ops.ConvNeXtWeights | None:
+        """None if a part has to be called, since it has a hook or was changed."""
+        parts: list[Any] = list(self.modules())[1:]
         if len(parts) != len(_PARTS) or has_global_hooks() or not all(map(is_plain, parts, _PARTS)):
-            return False
-        return self.mlp[1].approximate == "none" and self.conv_dw.dilation == (1, 1)
+            return None
+        conv, norm, _, first, gelu, second = parts
+        geometry = (conv.kernel_size, conv.stride, conv.padding, conv.dilation)
+        own = [t for layer in (conv, norm, first, second) for t in (layer.weight, layer.bias)]
+        if geometry != _GEOMETRY or gelu.approximate != "none":
+            return None
+        is_whole = all(t is not None and t.dtype == self.gamma.dtype for t in own)
+        return ops.ConvNeXtWeights._make((*own, self.gamma)) if is_whole else None
 
 
 class ConvNeXt(BaseBackbone):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple
 
 import torch
@@ -134,23 +133,15 @@ def _parts(source: Source) -> tuple[object, ...]:
     return source, None, None, None, 0
 
 
-class Core(IntEnum):
-    """The CPU instructions that multiply bfloat16. It mirrors `Core` in csrc."""
-
-    PORTABLE = 0
-    DOT_PRODUCTS = 1
-    TILES = 2
-
-
 @functools.cache
-def core() -> Core:
-    """Return the `Core` that the CPU's kernels were built for. They must be loaded."""
-    return Core(int(kernels.implicit_gemm_core(torch.empty(0, device="cpu"))))
+def has_amx() -> bool:
+    """Whether the CPU's kernels multiply bfloat16 on AMX's tiles. They must be loaded."""
+    return bool(kernels.implicit_gemm_has_amx(torch.empty(0, device="cpu")))
 
 
 @torch.compiler.assume_constant_result
 def _has_tiles() -> bool:
-    return core() == Core.TILES
+    return has_amx()
 
 
 def choose_algorithm(
@@ -189,4 +180,4 @@ def cast_filter(algorithm: Algorithm | None, filter_: Tensor) -> Tensor:
     """Cast a filter for `algorithm`. An algorithm reads float32, so autocast copies nothing."""
     if algorithm is None:
         return tensors.autocast_filter(filter_)
-    return filter_.to(tensors.math_dtype(filter_.dtype))
+    return tensors.widened(filter_)
