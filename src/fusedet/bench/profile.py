@@ -61,7 +61,7 @@ class Profile(TorchDispatchMode):
         spent = self.kinds[kind]
         spent.seconds += seconds
         named = dict(zip((a.name for a in func._schema.arguments), args, strict=False))
-        if kind in ("Winograd", "Matrix products"):
+        if "x_act" in named:  # an `Algorithm`
             saving = _WINOGRAD_SAVING if kind == "Winograd" else 1
             spent.multiply_adds += _multiply_adds(named, result) / saving
         elif kind == "Inverted blocks":
@@ -70,7 +70,7 @@ class Profile(TorchDispatchMode):
             spent.multiply_adds += (
                 hidden * (expanded + result.numel()) + pixels * named["filter"].numel()
             )
-        elif kind in ("Depthwise", "Norms"):
+        if kind in ("Depthwise", "Norms"):
             moved = _bytes_in(args) + _bytes_in(result)
             spent.copy_seconds += moved * _seconds_per_byte(moved.bit_length())
         return result
@@ -131,8 +131,8 @@ def reached(step: TrainingStep, rounds: int) -> dict[str, Reached]:
         kind: Reached(
             spent.seconds,
             spent.seconds / total,
-            (spent.multiply_adds / rate or spent.copy_seconds) / spent.seconds,
-            "arithmetic" if spent.multiply_adds else "memory",
+            max(spent.multiply_adds / rate, spent.copy_seconds) / spent.seconds,
+            "arithmetic" if spent.multiply_adds / rate > spent.copy_seconds else "memory",
         )
         for kind, spent in best.items()
     }

@@ -92,7 +92,7 @@ def export_checkpoint(values: Mapping[str, Any], overrides: Mapping[str, Any]) -
 
 def _origin(weights: Mapping[str, Any]) -> dict[str, Any]:
     """The first weights' source and licence. A file that is shipped names no local folder."""
-    source = weights.get("source")
+    source: Any = weights.get("source")
     is_local = source and not is_hub_name(source)
     return {"source": Path(source).name if is_local else source, "licence": weights.get("licence")}
 

@@ -1,6 +1,7 @@
 """Giving boxes identities over time, with the package trackers. This needs the extra `track`."""
 
 from collections import Counter, defaultdict
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,10 +63,8 @@ class Tracker:
         self._clock, self._time = self._clock + min(time - self._time, self._longest_step), time
         # It gives the boxes back in another order, so their rows go along as their classes.
         given = supervision.Detections(boxes, confidence=scores, class_id=np.arange(len(scores)))
-        tracked, ids = (
-            self._tracker.update(given, timestamp=self._clock),
-            np.full(len(scores), NO_ID),
-        )
+        tracked: Any = self._tracker.update(given, timestamp=self._clock)
+        ids = np.full(len(scores), NO_ID)
         for row, track in zip(tracked.class_id, tracked.tracker_id.tolist(), strict=True):
             self._matches[track] += track != NO_ID
             if self._matches[track] >= _MATCHES_TO_CONFIRM:

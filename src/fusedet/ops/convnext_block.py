@@ -80,6 +80,10 @@ def _as_filter(matrix: Tensor) -> Tensor:
     return matrix[..., None, None]
 
 
+def _as_matrix(grad: Tensor | None) -> Any:
+    return None if grad is None else grad.flatten(1)
+
+
 def _shifted(bias: Tensor) -> Tensor:
     """The statistics of a norm that adds `bias`."""
     return torch.stack((-bias, torch.ones_like(bias)))
@@ -169,9 +173,9 @@ class _FusedBlock(torch.autograd.Function):
             filter_bias=kernels.batch_norm_grad_sums(dcells.dy, None, None, None, False)[0][0],
             norm_weight=dcells.sums[1],
             norm_bias=dcells.sums[0],
-            first=dfirst if dfirst is None else dfirst.flatten(1),
+            first=_as_matrix(dfirst),
             first_bias=dhidden.sums[0],
-            second=dsecond if dsecond is None else dsecond.flatten(1),
+            second=_as_matrix(dsecond),
             second_bias=sums[0] * own.scale,
             scale=sums[1],
         )
