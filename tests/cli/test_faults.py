@@ -43,7 +43,7 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_run_that_dies_at_any_write_ends_like_an_unbroken_one(tmp_path, monkeypatch, stride):
     replace, left = pathlib.Path.replace, 10**6
 

@@ -15,16 +15,18 @@ from fusedet.runs.growing_results import UNFINISHED_FILE, GrowingResults
 from tests.cli.conftest import fusedet
 from tests.cli.test_predict import read
 from tests.data.files import image, write
+from tests.deploy.cameras import wait_for
 from tests.deploy.checkpoints import TRAINED
 
 
-def stopped_in_the_third_batch(monkeypatch, owner, folder):
+def stopped_in_the_third_batch(monkeypatch, owner, folder, is_written=lambda: True):
     """Gives the files as they are at that moment, which is all that a kill would leave."""
     infer, calls, left = owner.infer, [], folder.with_name("killed")
 
     def interrupted(*arguments):
         calls.append(None)
         if len(calls) == 3:
+            wait_for(is_written)
             shutil.copytree(folder, left)
             raise KeyboardInterrupt
         return infer(*arguments)
@@ -40,7 +42,13 @@ def test_predict_keeps_the_images_that_it_has_done(tmp_path, monkeypatch, capsys
     command = ("predict", f"ckpt={TRAINED}", "source=photos", "data.batch_size=2", "device=cpu")
     command += ("score_threshold=0", "draw=false")
     fusedet(*command, "run_dir=whole")
-    killed = stopped_in_the_third_batch(monkeypatch, Predictor, tmp_path / "out")
+    listed = tmp_path / "out" / "images.json"  # which another thread writes
+    killed = stopped_in_the_third_batch(
+        monkeypatch,
+        Predictor,
+        listed.parent,
+        lambda: listed.exists() and "d.png" in listed.read_text(),
+    )
     with pytest.raises(SystemExit, match="130"):
         fusedet(*command, "run_dir=out")
     assert "Stopped. out has the results so far." in capsys.readouterr().out

@@ -78,4 +78,4 @@ def test_a_pipe_among_the_files_is_not_read(root):
 
 def test_postscript_named_as_an_image_is_not_handed_to_ghostscript(root):
     write(root / "a.png", "%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 10 10\n")
-    assert "cannot identify image file" in read_folder(root).problems[0]
+    assert "it is no image" in read_folder(root).problems[0]

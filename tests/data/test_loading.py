@@ -105,6 +105,7 @@ def test_packed_records_read_like_the_list(records):
     assert list(PackedRecords([])) == []
 
 
+@pytest.mark.slow
 def test_the_cache_changes_no_result_and_keeps_its_budget(tmp_path, records, capsys):
     data = ("data=folder", f"data.root={tmp_path}", "trainer.max_epochs=2")
     runs = tmp_path / ".runs"

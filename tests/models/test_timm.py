@@ -52,6 +52,7 @@ def test_our_convnext_computes_timms_maps_and_standardises_them(tmp_path):
     load_pretrained(model, file)
     maps = source.double().forward_intermediates(images, intermediates_only=True)
     expected = [torch.nn.functional.batch_norm(x, None, None, training=True) for x in maps]
+    expected[0] = maps[0]  # The neck does not read this one.
     torch.testing.assert_close(model.backbone.double().train()(images), expected)
     sizes = [(level.height, level.width) for level in model.backbone.feature_maps((70, 100))]
     assert sizes == [(18, 25), (9, 13), (5, 7), (3, 4)]

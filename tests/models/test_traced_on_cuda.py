@@ -87,7 +87,7 @@ def trace(entry, path, dtype):
 @pytest.mark.parametrize(
     ("path", "dtype", "entries"),
     [
-        ("fused", "bfloat16", ["ssd_resnet_spp", "ssd_resnet_dw", "ssd_resnet_plus"]),
+        ("fused", "bfloat16", ["ssd_resnet_plus"]),
         pytest.param("fused", "bfloat16", ENTRIES, marks=pytest.mark.slow),
         pytest.param("fused", "float16", ENTRIES, marks=pytest.mark.slow),
         pytest.param("reference", "bfloat16", ENTRIES, marks=pytest.mark.slow),

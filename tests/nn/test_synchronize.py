@@ -57,6 +57,7 @@ def compare_with_one_large_batch(rank, meeting_place):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_large_batch_on_both_paths(tmp_path):
     torch.multiprocessing.spawn(compare_with_one_large_batch, (tmp_path / "store",), nprocs=2)
 

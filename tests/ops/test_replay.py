@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from fusedet import nn, ops
+from fusedet.models import build_detector
 from fusedet.models.blocks import Bottleneck, Depthwise
 from fusedet.ops import tensors
+from tests.configs import compose, options, slow_unless_basic
 from tests.ops.support import arranged, kernels_called, randn
 
 
@@ -76,3 +78,22 @@ def test_a_subclass_is_not_replayed():
         conv(x)
         later = conv(other)
     assert torch.equal(later, conv(other))
+
+
+@pytest.mark.parametrize(
+    "entry", slow_unless_basic([e for e in options("model") if "classifier" not in e])
+)
+@pytest.mark.parametrize("in_bfloat16", [False, True])
+@torch.no_grad()
+def test_a_whole_detector_is_replayed_until_it_gets_a_hook(entry, in_bfloat16):
+    model, seen = build_detector(compose(f"model={entry}")["model"], 2, (70, 99)).eval(), []
+    first, second = randn(2, 1, 3, 70, 99)
+    with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
+        expected = model(second)
+        with ops.FixedWeights():
+            assert not torch.equal(model(first).offsets, expected.offsets)
+            with mock.patch.object(type(model.neck), "forward"):
+                torch.testing.assert_close(model(second), expected, rtol=0, atol=0)
+            model.neck.register_forward_hook(lambda *_: seen.append(1))
+            model(second)
+    assert seen == [1]

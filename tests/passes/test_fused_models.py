@@ -188,6 +188,7 @@ def test_bfloat16_gives_the_same_dtypes(pair, cast):
         torch.testing.assert_close(ours, theirs, rtol=2**-5, atol=2**-5)
 
 
+@pytest.mark.slow
 def test_it_compiles_whole_with_the_kernels_and_follows_the_mode(pair):
     graphs = []
 

@@ -78,7 +78,13 @@ def trained_whole(model, recorder, device, *overrides):
     return history, model.state_dict(), averaged.state_dict(), optimizer.state_dict()
 
 
-@pytest.mark.parametrize("choice", ["optim=sgd", "optim.muon=false", "optim.muon=true"])
+@pytest.mark.parametrize(
+    "choice",
+    [
+        *(pytest.param(c, marks=pytest.mark.slow) for c in ("optim=sgd", "optim.muon=false")),
+        "optim.muon=true",
+    ],
+)
 def test_whole_steps_equal_eager_ones(device, recorder, choice):
     model = model_of("model=ssd_resnet_plus", factor=8).double()
     settings = (choice, "optim.backbone_lr_factor=0.5")
@@ -107,6 +113,7 @@ def test_captured_steps_equal_eager_ones(entry, device, recorder, path):
     torch.testing.assert_close(trained(model, recorder, device), trained(model, None, device))
 
 
+@pytest.mark.slow
 def test_a_taught_step_is_captured_and_equals_an_eager_one(device, recorder, monkeypatch):
     teacher = Teacher(model_of("model=ssd_mobile", factor=8).double(), [0, 1, 2], share=0.5)
     teacher.take_on(student := model_of("model=ssd_resnet_plus", factor=8), SIZE)

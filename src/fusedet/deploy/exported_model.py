@@ -102,8 +102,8 @@ class ExportedModel(nn.Module):
             return Classification.ranked(self(images)[0])
         return self.decode(self(images), (images.shape[2], images.shape[3]), score_threshold)
 
-    def boxes_and_scores(self, outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        return outputs[0], outputs[1]
+    def scores(self, outputs: Sequence[Tensor]) -> Tensor:
+        return outputs[1]
 
     def decode(
         self, outputs: Sequence[Tensor], image_size: Size, score_threshold: float | None = None

@@ -5,6 +5,8 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import chain
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -48,11 +50,7 @@ class Runtime:
 
     def __init__(self, model: nn.Module, device: torch.device, precision: Precision) -> None:
         self._model, self.device, self.precision = model, device, precision
-        # Going through `parameters()` in each call would cost a small model several percent.
-        self._tables: list[Any] = [
-            own for m in model.modules() for own in (m._parameters, m._buffers)
-        ]
-        self._versions: list[tuple[int, int]] = []
+        self._weights = _WatchedWeights(model)
         self._fixed_weights = ops.FixedWeights()
         self._graphs: dict[object, _Graph] = {}
         known = all(type(m).__module__.startswith(_CAPTURED_PACKAGES) for m in model.modules())
@@ -66,12 +64,8 @@ class Runtime:
         """The block in which the model is called. A graph's results hold until it ends."""
         kind = self.device.type
         with TRANSFER_LOCK if self._recorder else nullcontext(), torch.no_grad():
-            # Weights that have changed are prepared again.
-            tensors = (t for own in self._tables for t in own.values() if t is not None)
-            versions = [(t.is_inference() or t._version, t.data_ptr()) for t in tensors]
-            if versions != self._versions:
+            if self._weights.have_changed():
                 self._fixed_weights, self._graphs = ops.FixedWeights(), {}
-                self._versions = versions
             dtype = getattr(torch, self.precision)
             if dtype == torch.float32 and torch.is_autocast_enabled(kind):  # the caller's own
                 dtype = torch.get_autocast_dtype(kind)
@@ -125,6 +119,24 @@ class Runtime:
         return graph
 
 
+class _WatchedWeights:
+    """Notices when a model's tensors are replaced or written to, without walking its modules."""
+
+    def __init__(self, model: nn.Module) -> None:
+        tables = (own for m in model.modules() for own in (m._parameters, m._buffers))
+        self._tables: list[Any] = [table.values() for table in tables if table]
+        self._state: tuple[list[int], list[Tensor], list[int]] = ([], [], [])
+
+    def have_changed(self) -> bool:
+        """Since the last call."""
+        (known, tensors, versions), ids = self._state, [*map(id, chain(*self._tables))]
+        if ids != known:
+            tensors = [t for t in chain(*self._tables) if t is not None and not t.is_inference()]
+        now = [*map(attrgetter("_version"), tensors), *map(Tensor.data_ptr, tensors)]
+        self._state = ids, tensors, now
+        return (ids, now) != (known, versions)
+
+
 class _Graph:
     """Resizing, the network and NMS for one batch size, as one CUDA graph."""
 
@@ -167,7 +179,7 @@ def above(found: Detections, threshold: float) -> Detections:
 
 
 def _passing(model: Any, outputs: Any, threshold: float | Tensor) -> Tensor:
-    counts: Tensor = (model.boxes_and_scores(outputs)[1] > threshold).sum(dim=1)
+    counts: Tensor = (model.scores(outputs) > threshold).sum(dim=1)
     return counts
 
 

@@ -13,6 +13,8 @@ from fusedet.detection.structures import HeadMaps, Size
 from fusedet.models.backbones.base import BaseBackbone
 from fusedet.models.heads import Head
 from fusedet.models.necks import Neck
+from fusedet.nn.chained import is_replayable
+from fusedet.ops._replay import run_or_replay
 
 
 class Features(NamedTuple):
@@ -69,7 +71,7 @@ class Detector(nn.Module):
     ) -> Padded:
         """The batch's detections on its device, which the fused backend never waits for."""
         postprocess = self.postprocess.with_threshold(score_threshold)
-        if getattr(self.boxes_and_scores, "__func__", None) is _PLAIN_BOXES_AND_SCORES:
+        if self._decodes_plainly():
             return postprocess.of_predictions(predictions, self.loss, image_size)
         return postprocess.of_boxes(*self.boxes_and_scores(predictions), image_size)
 
@@ -78,17 +80,33 @@ class Detector(nn.Module):
         corners = self.loss.offset_coder.decode(predictions.offsets, predictions.anchors)
         return corners, self.loss.scores(predictions.logits)
 
+    def scores(self, predictions: Predictions) -> Tensor:
+        """Those of `boxes_and_scores`."""
+        if self._decodes_plainly():
+            return self.loss.scores(predictions.logits)
+        return self.boxes_and_scores(predictions)[1]
+
     def features(self, images: Tensor) -> Features:
         stages = self.backbone.renormalized_forward(images)
         return Features(stages, self.neck(stages))
 
     def head_maps(self, images: Tensor, features: Features | None = None) -> HeadMaps:
         """The head's output for each level, with the anchors."""
-        stages, levels = features or self.features(images)
-        maps = self.head(levels, stages[-1])
+
+        def through_head(images: Tensor) -> list[Tensor]:
+            stages, levels = features or self.features(images)
+            return list(self.head(levels, stages[-1]))
+
+        parts = (self.backbone, self.neck, self.head)
+        # Going through the modules would cost a small model a tenth of its time.
+        is_whole = features is None and type(self) is Detector and is_replayable(*parts)
+        maps = run_or_replay(parts, through_head, images) if is_whole else through_head(images)
         counts = [len(cell) for cell in self.anchor_shapes]
         values = self.head.values_per_anchor or maps[0].shape[1] // counts[0]
         return HeadMaps(maps, counts, values, self._anchors_for(images, maps))
+
+    def _decodes_plainly(self) -> bool:
+        return getattr(self.boxes_and_scores, "__func__", None) is _PLAIN_BOXES_AND_SCORES
 
     def _detections(
         self, predictions: Predictions, image_size: Size, score_threshold: float | None

@@ -15,6 +15,7 @@ from fusedet.ops._convolution.chain import Chain, Parameters
 from fusedet.ops._convolution.geometry import Convolution
 from fusedet.ops._norm.norm import Statistics
 from fusedet.ops._replay import run_or_replay
+from fusedet.ops.fixed_weights import active_cache
 from fusedet.ops.switch import use_kernels
 
 ConvAndNorm = Sequence[Any] | nn.Sequential
@@ -101,6 +102,19 @@ def _fuses(x: Tensor, layers: Sequence[ConvAndNorm], projection: Sequence[Any]) 
         and getattr(conv, "act", "identity") == "identity"
         and act in (None, norm.act)
         for (conv, norm), act in zip((*layers, *projection), acts, strict=False)
+    )
+
+
+def is_replayable(*networks: nn.Module) -> bool:
+    """Whether these may be replayed as a whole: all fusedet's own, in evaluation and unhooked."""
+    if (cache := active_cache()) is None or has_global_hooks():
+        return False
+    if (key := ("modules", *networks)) not in cache:
+        modules = [module for network in networks for module in network.modules()]
+        is_ours = all(type(m).__module__.startswith(("fusedet.", "torch.nn.")) for m in modules)
+        cache[key] = modules if is_ours else None
+    return cache[key] is not None and not any(
+        m.training or "forward" in vars(m) or has_hooks(m) for m in cache[key]
     )
 
 

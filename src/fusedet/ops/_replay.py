@@ -1,7 +1,8 @@
 """Recording a layer's kernel calls under `FixedWeights`, so that inference skips its Python."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -13,18 +14,35 @@ from fusedet.ops.switch import resolve_backend
 from fusedet.ops.tensors import convolution_dtype, needs_derivative
 
 Forward = TypeVar("Forward", bound=Callable[..., Tensor])
+Result = TypeVar("Result", Tensor, list[Tensor])
+
+
+class _Place(int):
+    """Stands for a tensor that depends on the inputs, by its index among those."""
 
 
 class _Call(NamedTuple):
     operator: Callable[..., Any]
     arguments: list[Any]
     keywords: dict[str, Any]
-    slots: list[tuple[int, int]]
-    """For each argument that depends on the inputs: its position, and its index in the values."""
+    varying: list[int]
+    """The positions of the arguments that are a `_Place`, or a list with one."""
+    spent: list[_Place]
+    """The values that no later call reads."""
 
 
-def _results(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else (value,)
+
+
+def _places_in(argument: Any) -> list[_Place]:
+    return [each for each in _listed(argument) if type(each) is _Place]
+
+
+def _filled(argument: Any, values: Sequence[Any]) -> Any:
+    if type(argument) is _Place:
+        return values[argument]
+    return [values[each] if type(each) is _Place else each for each in argument]
 
 
 class _Recorder(TorchDispatchMode):
@@ -33,27 +51,39 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: tuple[Any, ...]) -> None:
         super().__init__()
         self.calls: list[_Call] = []
-        self.values = list(inputs)
+        self._values: list[weakref.ref[Tensor] | None] = [*map(weakref.ref, inputs)]
 
-    def place_of(self, value: Any) -> int | None:
-        found = (place for place, known in enumerate(self.values) if known is value)
-        return next(found, None) if isinstance(value, Tensor) else None
+    def placed(self, value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return [*map(self.placed, value)]
+        if not isinstance(value, Tensor):
+            return value
+        return next(
+            (_Place(i) for i, own in enumerate(self._values) if own and own() is value), value
+        )
+
+    def finished(self, result: Any) -> tuple[list[_Call], Any]:
+        result = self.placed(result)
+        needed = set(_places_in(result))
+        for call in reversed(self.calls):
+            read = {place for at in call.varying for place in _places_in(call.arguments[at])}
+            call.spent.extend(read - needed)
+            needed |= read
+        return self.calls, result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        places = [self.place_of(argument) for argument in args]
-        if slots := [(at, place) for at, place in enumerate(places) if place is not None]:
-            constants = [
-                a if place is None else None for a, place in zip(args, places, strict=True)
+        result, arguments = func(*args, **(kwargs or {})), self.placed(args)
+        if varying := [at for at, argument in enumerate(arguments) if _places_in(argument)]:
+            self.calls.append(_Call(func, arguments, kwargs or {}, varying, []))
+            self._values += [
+                weakref.ref(t) if isinstance(t, Tensor) else None for t in _listed(result)
             ]
-            self.calls.append(_Call(func, constants, kwargs or {}, slots))
-            self.values += _results(result)
         return result
 
 
 def run_or_replay(
-    owners: tuple[object, ...], forward: Callable[..., Tensor], *inputs: Any
-) -> Tensor:
+    owners: tuple[object, ...], forward: Callable[..., Result], *inputs: Any
+) -> Result:
     """Return `forward(*inputs)`, by a replay if inputs of this shape, layout and dtype were seen.
 
     `forward` may depend only on its inputs and the `owners`' weights, and must have no side effect.
@@ -67,15 +97,17 @@ def run_or_replay(
     if key not in cache:
         with _Recorder(inputs) as recorder:
             y = forward(*inputs)
-        cache[key] = (recorder.calls, recorder.place_of(y))
+        cache[key] = recorder.finished(y)
         return y
     (calls, result), values = cache[key], list(inputs)
-    for operator, constants, keywords, slots in calls:
+    for operator, constants, keywords, varying, spent in calls:
         arguments = constants.copy()
-        for at, place in slots:
-            arguments[at] = values[place]
-        values += _results(operator(*arguments, **keywords))
-    return cast(Tensor, values[result])
+        for at in varying:
+            arguments[at] = _filled(arguments[at], values)
+        values += _listed(operator(*arguments, **keywords))
+        for place in spent:
+            values[place] = None
+    return cast(Result, _filled(result, values))
 
 
 def replayed_when(is_frozen: Callable[[Any], bool]) -> Callable[[Forward], Forward]:
