@@ -64,7 +64,11 @@ class Block {
     M* const ring = scratch<M>(0, (v_.taps + 1) * line_);  // Its last line stays zero.
     T* const hidden = scratch<T>(1, (rows_at_once * width + kStrip) * kPanelColumns);
     M* const sums = scratch<M>(2, project_.count * pixels * kPanelColumns);
-    std::fill_n(ring, (v_.taps + 1) * line_, M(0));
+    for (M* line = ring; line < ring + v_.taps * line_; line += line_) {
+      std::fill_n(line, h_.padding * kPanelColumns, M(0));
+      std::fill(line + (h_.padding + h_.x_size) * kPanelColumns, line + line_, M(0));
+    }
+    std::fill_n(ring + v_.taps * line_, line_, M(0));
     const auto convolve = for_geometry(
         h_, []<int kTaps, int kStride> { return &depthwise_row<kTaps, kStride, T, M>; });
     for (int64_t panel = 0; panel < expand_.count; ++panel) {
