@@ -21,6 +21,7 @@ from fusedet.data.images import DecodedImage, from_memory, read_image, read_page
 from fusedet.data.label_files import LabelFormat, LabelledImage, check_names, coco_categories
 from fusedet.data.loading.framing import Framing
 from fusedet.data.reading.file_index import DRAWN_FOLDER
+from fusedet.data.scaling import Scaling
 from fusedet.deploy import Classification, Predictor
 from fusedet.deploy.drawing import with_result
 from fusedet.deploy.exported_model import format_of
@@ -328,7 +329,7 @@ def _photos(sources: Sequence[Source], framing: Framing, draw: bool) -> Iterator
         try:
             if source.page is None:
                 image = read_image(source.path, size, scaling)
-                shown = zoomed(source.path, image.size, _side(image), scaling) if draw else None
+                shown = _picture(source.path, image, scaling) if draw else None
             else:
                 # The file stays open, since seeking a page takes as long as all before it.
                 if pages is None or source.page == 1:
@@ -339,6 +340,14 @@ def _photos(sources: Sequence[Source], framing: Framing, draw: bool) -> Iterator
         except UserError as error:
             pages = None
             yield error
+
+
+def _picture(path: Path, image: DecodedImage, scaling: Scaling) -> Image.Image:
+    """The image to draw on. The file is decoded again only if the model's copy was shrunk."""
+    if image.pixels.shape[:2] != image.size:
+        return zoomed(path, image.size, _side(image), scaling)
+    size = zoomed_size(image.size, _side(image))[::-1]
+    return Image.fromarray(image.pixels).resize(size, Image.Resampling.BILINEAR)
 
 
 def _side(image: DecodedImage) -> int:

@@ -24,6 +24,8 @@ class MobileNet(BaseBackbone):
         imagenet_weights: The hub model that `model.pretrained=true` stands for.
     """
 
+    trial_batch_size = 0
+
     @validate_call
     def __init__(
         self,
