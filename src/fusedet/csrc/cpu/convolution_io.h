@@ -6,6 +6,7 @@
 
 #include "cpu/affine_table.h"
 #include "cpu/gelu.h"
+#include "cpu/parallel.h"
 #include "kernels/convolution.h"
 
 namespace fusedet::convolution {
@@ -190,6 +191,19 @@ void add_sums(SumPair* totals, const Vec<M>& first, const Vec<M>& second) {
   store(lanes[0], first);
   store(lanes[1], second);
   for (int i = 0; i < kWidth; ++i) totals[i] += {lanes[0][i], lanes[1][i]};
+}
+
+// Adds `count` further shares of a filter's gradient, which lie one after the other, to the first.
+template <typename M>
+void add_shares(M* totals, const M* shares, int64_t count, int64_t size) {
+  parallel_for(count > 0 ? size : 0, kGrainElements / (count + 1), [=](int64_t begin, int64_t end) {
+    for_each_vector(end - begin, [&](int64_t i, int lanes) FUSEDET_LAMBDA {
+      Vec<M> total = load(totals + begin + i, lanes);
+      for (int64_t share = 0; share < count; ++share)
+        total += load(shares + share * size + begin + i, lanes);
+      store(totals + begin + i, total, lanes);
+    });
+  });
 }
 
 // Two sums per channel, kept apart for each group of pixels until the end.

@@ -279,19 +279,6 @@ class Worker {
   BlockMultiplier multiply_;
 };
 
-void add_up_runs(const BackwardParams& p, int64_t runs) {
-  const int64_t size = filter_size(p.shape);
-  parallel_for(size, kGrainElements / runs, [&](int64_t begin, int64_t end) {
-    float* const totals = static_cast<float*>(p.dfilter) + begin;
-    const float* const shares = static_cast<const float*>(p.workspace) + begin;
-    for_each_vector(end - begin, [&](int64_t i, int count) FUSEDET_LAMBDA {
-      Vec<float> total = load(totals + i, count);
-      for (int64_t run = 1; run < runs; ++run) total += load(shares + (run - 1) * size + i, count);
-      store(totals + i, total, count);
-    });
-  });
-}
-
 }  // namespace
 
 int64_t backward_workspace(const Shape& shape) {
@@ -306,7 +293,9 @@ void backward(Context, const BackwardParams& p) {
   GroupSums sums(plan.runs, p.shape.inputs);
   share_tasks(plan.groups * plan.runs, [&] { return Worker(p, plan, grad, dx, sums); });
   sums.store_grad_sums<float>(p);
-  if (p.dfilter && plan.runs > 1) add_up_runs(p, plan.runs);
+  if (!p.dfilter) return;
+  add_shares(static_cast<float*>(p.dfilter), static_cast<const float*>(p.workspace), plan.runs - 1,
+             filter_size(p.shape));
 }
 
 }  // namespace fusedet::implicit_gemm

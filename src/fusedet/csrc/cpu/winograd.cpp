@@ -86,50 +86,66 @@ void finish_input_grads(const Shape& shape, const InputGradWriter<T, kTile>& dx,
 }
 
 // A large filter is transformed for each batch, and so is its gradient, so it wants large ones.
-Batches batches_of(const Shape& shape) {
-  return {shape, is_stored(shape.inputs, shape.outputs) ? 48 : kRoundedDepth};
+Batches batches_of(const Shape& shape, int64_t run_tiles) {
+  return {shape, is_stored(shape.inputs, shape.outputs) ? 48 : kRoundedDepth, run_tiles};
 }
+
+// Each run has its own share of the filter's gradient, which has to be written and summed.
+Batches backward_batches(const Shape& shape) { return batches_of(shape, 256); }
 
 template <typename T, typename M = Math<T>>
 void forward_as(const ForwardParams& p) {
   const Shape& shape = p.shape;
   const auto filter = Filter<T>::prepared(shape, p.prepared);
-  const Batches batches = batches_of(shape);
-  const Spectra<M> patches(scratch<M>(4, Spectra<M>::size(batches.capacity(), shape.inputs)),
-                           batches.capacity(), shape.inputs);
+  const Batches batches = batches_of(shape, 1);
+  const int64_t rows = batches.capacity();
   const InputReader<T, kTile> input(p.input, shape.inputs);
-  GroupSums sums(batches.groups(), shape.outputs);
+  GroupSums sums(p.y_stats.stats ? batches.groups() : 0, shape.outputs);
   const OutputWriter<T, kTile> output(p);
 
-  batches.for_each([&](int64_t first, int64_t count) {
+  batches.for_each([&](const Batches::Batch& batch) {
+    const int64_t first = batch.first, count = batch.count;
+    const Spectra<M> patches(scratch<M>(4, Spectra<M>::size(rows, shape.inputs)), rows,
+                             shape.inputs);
     Batches::for_each_group(count, [&](int64_t, int64_t begin, int64_t end) {
       put_tiles<FromPatch, kPatch>(input, shape, shape.inputs, first, begin, end, patches);
     });
     const Patch images[] = {batches.rows_of<T>(p.y, shape.outputs, first),
                             batches.rows_of<T>(p.residual, shape.outputs, first),
                             batches.rows_of<T>(p.input.x, shape.inputs, first + count)};
-    filter.apply(patches, patches, count, images, [&](const Results<M>& results) {
-      finish_outputs(shape, output, first, results,
-                     p.y_stats.stats ? sums.of(results.tile / Batches::kGroup) : nullptr);
+    filter.apply(patches, patches, batch, images, [&](const Results<M>& results) {
+      const int64_t group = batch.first_group + results.tile / Batches::kGroup;
+      finish_outputs(shape, output, first, results, p.y_stats.stats ? sums.of(group) : nullptr);
     });
   });
   sums.store_stats<M>(p);
 }
 
+int64_t filter_size(const Shape& s) { return s.outputs * kTaps * kTaps * s.inputs; }
+
+// The workspace has the shares of all runs but the first, and then the stored filter.
+int64_t shares_size(const Shape& s) { return (backward_batches(s).runs() - 1) * filter_size(s); }
+
 template <typename T, typename M = Math<T>>
 void backward_as(const BackwardParams& p) {
   const Shape& shape = p.shape;
-  const Batches batches = batches_of(shape);
-  const Spectra<M> patches(p.workspace, batches.capacity(), shape.outputs);
-  const Spectra<M> spare(patches.end(), batches.capacity(), shape.outputs);
-  const Spectra<M> tiles(spare.end(), batches.capacity(), shape.inputs);
-  const auto filter = Filter<T>::mirrored(shape, p.filter, p.dx ? tiles.end() : nullptr);
+  const Batches batches = backward_batches(shape);
+  const int64_t rows = batches.capacity();
+  const int64_t size =
+      2 * Spectra<M>::size(rows, shape.outputs) + Spectra<M>::size(rows, shape.inputs);
+  M *const dfilter = static_cast<M*>(p.dfilter), *const shares = static_cast<M*>(p.workspace);
+  const auto filter =
+      Filter<T>::mirrored(shape, p.filter, p.dx ? shares + shares_size(shape) : nullptr);
   const InputReader<T, kTile> input(p.input, shape.inputs);
   const GradReader<T, kTile> grad(p.grad);
   const InputGradWriter<T, kTile> dx(p, input);
   GroupSums sums(batches.groups(), shape.inputs);
 
-  batches.for_each([&](int64_t first, int64_t count) {
+  batches.for_each([&](const Batches::Batch& batch) {
+    const int64_t first = batch.first, count = batch.count;
+    const Spectra<M> patches(scratch<M>(4, size), rows, shape.outputs);
+    const Spectra<M> spare(patches.end(), rows, shape.outputs),
+        tiles(spare.end(), rows, shape.inputs);
     Batches::for_each_group(count, [&](int64_t, int64_t begin, int64_t end) {
       put_tiles<FromPatch, kPatch>(grad, shape, shape.outputs, first, begin, end, patches);
     });
@@ -137,30 +153,31 @@ void backward_as(const BackwardParams& p) {
       const Patch images[] = {batches.rows_of<T>(p.dx, shape.inputs, first),
                               batches.rows_of<T>(p.added, shape.inputs, first),
                               batches.rows_of<T>(p.input.x, shape.inputs, first)};
-      filter.apply(patches, spare, count, images, [&](const Results<M>& results) {
-        finish_input_grads(shape, dx, first, results, sums.of(results.tile / Batches::kGroup));
+      filter.apply(patches, spare, batch, images, [&](const Results<M>& results) {
+        const int64_t group = batch.first_group + results.tile / Batches::kGroup;
+        finish_input_grads(shape, dx, first, results, sums.of(group));
       });
     }
-    if (!p.dfilter) return;
+    if (!dfilter) return;
     Batches::for_each_group(count, [&](int64_t, int64_t begin, int64_t end) {
       put_tiles<FromTile, kTile>(input, shape, shape.inputs, first, begin, end, tiles);
     });
     const Patch images[] = {
         batches.rows_of<T>(p.grad.dy, shape.outputs, first + count),
         batches.rows_of<T>(p.grad.sums ? p.grad.x : nullptr, shape.outputs, first + count)};
-    add_filter_grad<T>(shape, patches, tiles, count, images, static_cast<M*>(p.dfilter), first > 0);
+    M* const share = batch.run == 0 ? dfilter : shares + (batch.run - 1) * filter_size(shape);
+    add_filter_grad<T>(shape, patches, tiles, batch, images, share);
   });
   sums.store_grad_sums<M>(p);
+  if (dfilter) add_shares(dfilter, shares, batches.runs() - 1, filter_size(shape));
 }
 
 // Integers leave a part of it unused.
 int64_t prepared_size(Context, const Shape& s) { return Filter<float>::size(s.inputs, s.outputs); }
 
 int64_t backward_workspace(const Shape& s) {
-  const int64_t rows = batches_of(s).capacity();
-  const int64_t filter =
-      is_stored(s.inputs, s.outputs) ? Filter<float>::size(s.outputs, s.inputs) : 0;
-  return 2 * Spectra<float>::size(rows, s.outputs) + Spectra<float>::size(rows, s.inputs) + filter;
+  const bool stores = is_stored(s.inputs, s.outputs);
+  return shares_size(s) + (stores ? Filter<float>::size(s.outputs, s.inputs) : 0);
 }
 
 void prepare(Context context, const FilterParams& p) {

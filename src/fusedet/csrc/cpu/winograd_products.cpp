@@ -160,9 +160,10 @@ void Filter<T>::transform_row(int64_t panel, int64_t block, int row, M* points) 
 }
 
 template <typename T>
-void Filter<T>::apply(Spectra<M> patches, Spectra<M> spare, int64_t count,
+void Filter<T>::apply(Spectra<M> patches, Spectra<M> spare, const Batches::Batch& batch,
                       std::span<const Patch> images,
                       const std::function<void(const Results<M>&)>& finish) const {
+  const int64_t count = batch.count;
   const auto depth_of = [&](int64_t block) {
     return std::min(kBlockDepth<T>, panels_.depth - block * kBlockDepth<T>);
   };
@@ -181,7 +182,7 @@ void Filter<T>::apply(Spectra<M> patches, Spectra<M> spare, int64_t count,
     });
     patches = spare;
   }
-  const int64_t wanted = ceil_div(thread_count(), panels_.count);
+  const int64_t wanted = ceil_div(batch.threads, panels_.count);
   const int64_t most = round_up(ceil_div(count, wanted), Batches::kGroup),
                 parts = ceil_div(count, most);
   const int64_t tasks = parts * panels_.count, width = panels_.width, steps = blocks() * kPoints;
@@ -226,9 +227,9 @@ void Filter<T>::apply(Spectra<M> patches, Spectra<M> spare, int64_t count,
 }
 
 template <typename T, typename M>
-void add_filter_grad(const Shape& shape, Spectra<M> patches, Spectra<M> tiles, int64_t count,
-                     std::span<const Patch> images, M* dfilter, bool accumulate) {
-  const int64_t inputs = shape.inputs, outputs = shape.outputs,
+void add_filter_grad(const Shape& shape, Spectra<M> patches, Spectra<M> tiles,
+                     const Batches::Batch& batch, std::span<const Patch> images, M* dfilter) {
+  const int64_t count = batch.count, inputs = shape.inputs, outputs = shape.outputs,
                 depth = kInIntegers<T> ? ceil_div(count, 2) : count;
   if constexpr (kInIntegers<T>) {
     for_each_point([&](int point) {
@@ -242,9 +243,13 @@ void add_filter_grad(const Shape& shape, Spectra<M> patches, Spectra<M> tiles, i
   const Panels<M> panels(nullptr, 1, inputs);
   const int64_t blocks = ceil_div(outputs, kGradOutputs),
                 most = round_up(ceil_div(outputs, blocks), kWidth), tasks = blocks * panels.count;
+  // A small filter's spectra are summed over the run, and transformed back only once.
+  const int64_t size = Spectra<M>::size(most, panels.width);
+  M* const kept = is_stored(inputs, outputs) ? scratch<M>(6, tasks * size) : nullptr;
+  const bool accumulate = !kept && !batch.starts_run;
   parallel_for(tasks, 1, [&](int64_t begin, int64_t end) {
-    const Spectra<M> sums(scratch<M>(1, Spectra<M>::size(most, panels.width)), most, panels.width);
     for (int64_t task = begin; task < end; ++task) {
+      const Spectra<M> sums(kept ? kept + task * size : scratch<M>(1, size), most, panels.width);
       const int64_t o = task % blocks * most, rows = std::min(most, outputs - o);
       const int64_t c = task / blocks * panels.width, columns = panels.columns_of(task / blocks);
       M* const corner = dfilter + o * kFilterSize * inputs + c;
@@ -252,13 +257,17 @@ void add_filter_grad(const Shape& shape, Spectra<M> patches, Spectra<M> tiles, i
         Upcoming upcoming;
         upcoming.add({tiles.matrix(point + 1) + c, depth, columns, tiles.pitch});
         upcoming.add({patches.matrix(point + 1) + o, depth, rows, patches.pitch});
-        upcoming.add(Patch(corner, rows * kFilterSize, columns, inputs).part(point, kPoints));
+        upcoming.add(kept
+                         ? Patch(sums.matrix(point + 1), rows, columns, sums.pitch)
+                         : Patch(corner, rows * kFilterSize, columns, inputs).part(point, kPoints));
         for (const Patch& image : images)
           upcoming.add(image.part(task * kPoints + point, tasks * kPoints));
         multiply_point<T, M>({rows, columns, depth, patches.matrix(point) + o, 1, patches.pitch,
-                              tiles.matrix(point) + c, tiles.pitch, sums.matrix(point), sums.pitch},
+                              tiles.matrix(point) + c, tiles.pitch, sums.matrix(point), sums.pitch,
+                              kept && !batch.starts_run},
                              patches.scales(point) + o, tiles.scales(point) + c, upcoming);
       }
+      if (kept && !batch.ends_run) continue;
       for (int64_t row = 0; row < rows; ++row) {
         for (int64_t column = 0; column < columns; column += kWidth) {
           Square<M, kTaps> taps;
@@ -275,10 +284,10 @@ void add_filter_grad(const Shape& shape, Spectra<M> patches, Spectra<M> tiles, i
   });
 }
 
-#define FUSEDET_INSTANTIATE(T)                                                                \
-  template class Filter<T>;                                                                   \
-  template void add_filter_grad<T>(const Shape&, Spectra<Math<T>>, Spectra<Math<T>>, int64_t, \
-                                   std::span<const Patch>, Math<T>*, bool);
+#define FUSEDET_INSTANTIATE(T)                                                       \
+  template class Filter<T>;                                                          \
+  template void add_filter_grad<T>(const Shape&, Spectra<Math<T>>, Spectra<Math<T>>, \
+                                   const Batches::Batch&, std::span<const Patch>, Math<T>*);
 FUSEDET_INSTANTIATE(float)
 FUSEDET_INSTANTIATE(double)
 FUSEDET_INSTANTIATE(BFloat16)

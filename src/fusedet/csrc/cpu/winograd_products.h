@@ -36,9 +36,10 @@ class Filter {
 
   bool is_stored() const { return winograd::is_stored(panels_.depth, panels_.columns); }
 
-  // Multiplies `count` tiles' patches with it, and meanwhile asks for the images. Integers go to
+  // Multiplies a batch's patches with it, and meanwhile asks for the images. Integers go to
   // `spare`, which may be the patches.
-  void apply(Spectra<M> patches, Spectra<M> spare, int64_t count, std::span<const Patch> images,
+  void apply(Spectra<M> patches, Spectra<M> spare, const Batches::Batch& batch,
+             std::span<const Patch> images,
              const std::function<void(const Results<M>&)>& finish) const;
 
  private:
@@ -57,9 +58,9 @@ class Filter {
   const M* spectra_ = nullptr;  // [panel][block of the depth][point]
 };
 
-// Sets the filter's gradient, or adds to it, from `count` tiles' spectra. It overwrites those.
+// Adds a batch to its run's share of the filter's gradient. It overwrites the spectra.
 template <typename T, typename M = Math<T>>
-void add_filter_grad(const Shape& shape, Spectra<M> patches, Spectra<M> tiles, int64_t count,
-                     std::span<const Patch> images, M* dfilter, bool accumulate);
+void add_filter_grad(const Shape& shape, Spectra<M> patches, Spectra<M> tiles,
+                     const Batches::Batch& batch, std::span<const Patch> images, M* dfilter);
 
 }  // namespace fusedet::winograd

@@ -106,21 +106,43 @@ class Batches {
   // A group of tiles goes to one thread, and has its own partial sums.
   static constexpr int64_t kGroup = 6;
 
-  Batches(const Shape& shape, int64_t most)
+  // A run has at least `run_tiles` tiles, and its own sums.
+  Batches(const Shape& shape, int64_t most, int64_t run_tiles)
       : height_(shape.rows.x_size),
         width_(shape.columns.x_size),
         tiles_(shape.batch * ceil_div(height_, kTile) * ceil_div(width_, kTile)),
-        capacity_(std::min(most, round_up(ceil_div(tiles_, ceil_div(tiles_, most)), kGroup))) {}
+        capacity_(std::min(
+            most,
+            round_up(ceil_div(tiles_, tiles_ > most ? round_up(ceil_div(tiles_, most), 2) : 1),
+                     kGroup))),
+        count_(ceil_div(tiles_, capacity_)),
+        runs_(std::clamp<int64_t>(std::min(count_, tiles_ / run_tiles) / 2 * 2, 1, kMostRuns)) {}
 
   int64_t capacity() const { return capacity_; }
-  int64_t groups() const { return ceil_div(capacity_, kGroup); }
+  int64_t runs() const { return runs_; }
+  int64_t groups() const { return runs_ * ceil_div(capacity_, kGroup); }
 
-  // Calls body(first tile, count).
+  struct Batch {
+    int64_t first, count, run, first_group, threads;
+    bool starts_run, ends_run;
+  };
+
+  // Calls body(batch). Passing spectra between cores is slow, so a thread takes whole runs if there
+  // are enough, and all work on one batch only if not.
   template <typename Body>
   void for_each(const Body& body) const {
-    for (int64_t first = 0; first < tiles_; first += capacity_) {
-      body(first, std::min(capacity_, tiles_ - first));
-    }
+    const bool by_runs = 3 * round_up(runs_, thread_count()) <= 4 * runs_;
+    const auto take = [&](int64_t first_run, int64_t end_run) {
+      for (int64_t run = first_run; run < end_run; ++run) {
+        const int64_t begin = run * count_ / runs_, end = (run + 1) * count_ / runs_;
+        for (int64_t i = begin; i < end; ++i) {
+          body(Batch{i * capacity_, std::min(capacity_, tiles_ - i * capacity_), run,
+                     run * (groups() / runs_), by_runs ? 1 : thread_count(), i == begin,
+                     i + 1 == end});
+        }
+      }
+    };
+    by_runs ? parallel_for(runs_, 1, take) : take(0, runs_);
   }
 
   // Calls body(group, first row, end row) over a batch of `count` tiles, on all threads.
@@ -147,7 +169,9 @@ class Batches {
   }
 
  private:
-  int64_t height_, width_, tiles_, capacity_;
+  static constexpr int64_t kMostRuns = 16;
+
+  int64_t height_, width_, tiles_, capacity_, count_, runs_;
 };
 
 }  // namespace fusedet::winograd
