@@ -79,12 +79,11 @@ class AlignedBuffer {
 };
 
 // A thread's working memory, which it keeps from call to call. It holds leftovers.
+void* scratch_bytes(int slot, size_t bytes);
+
 template <typename T>
 T* scratch(int slot, int64_t count) {
-  thread_local std::vector<Vec<float>> slots[8];
-  const size_t vectors = ceil_div(count * sizeof(T), sizeof(Vec<float>));
-  if (slots[slot].size() < vectors) slots[slot].resize(vectors);
-  return reinterpret_cast<T*>(slots[slot].data());
+  return static_cast<T*>(scratch_bytes(slot, count * sizeof(T)));
 }
 
 // Reads `count` values from any address; the other lanes are 0.

@@ -5,7 +5,7 @@ namespace {
 
 constexpr int kFilterSize = kTaps * kTaps;
 // The outputs in a block of the filter's gradient, whose spectra stay in the L2 cache.
-constexpr int64_t kGradOutputs = 48;
+constexpr int64_t kGradOutputs = 96;
 
 template <typename T>
 constexpr bool kInIntegers = kHasIntegerProducts && std::is_same_v<T, BFloat16>;
