@@ -7,7 +7,7 @@ ARCHS ?= 90
 # With an NVIDIA driver, pip also fetches the nvcc that fits torch.
 EXTRAS := dev$(shell command -v nvidia-smi > /dev/null && echo ,cuda)
 
-.PHONY: setup train test test-all test-lowest lint cuda-check cuda-check-all gpu-report format
+.PHONY: setup train test test-all test-lowest lint cxx-warnings cuda-check cuda-check-all gpu-report format
 
 setup: .venv/installed
 
@@ -38,12 +38,14 @@ test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pip install --constraint .venv-lowest/constraints.txt --editable '.[dev,cuda]'
 	touch $@
 
-lint: setup
+lint: setup cxx-warnings
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CSRC)/*/* $(TEST_SOURCES)
+
+cxx-warnings:
 	$(CXX) -std=c++20 -fsyntax-only -Wall -Wextra -Werror -I$(CSRC) $(CSRC)/cpu/*.cpp
 
 # Compiles, links and loads the CUDA library for Hopper. It needs no GPU.

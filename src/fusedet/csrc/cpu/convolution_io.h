@@ -106,11 +106,15 @@ struct OutputWriter {
   const Bounds<M> bounds;
   const AffineTable<M> folded;
 
+  OutputWriter(void* y, int64_t channels, const batch_norm::Norm& folded, const void* residual,
+               batch_norm::Activation act)
+      : y(y, channels),
+        residual(residual, channels),
+        bounds(bounds_of<M>(act)),
+        folded(batch_norm::forward_table<M>(folded, channels)) {}
+
   explicit OutputWriter(const ForwardParams& p)
-      : y(p.y, p.shape.outputs),
-        residual(p.residual, p.shape.outputs),
-        bounds(bounds_of<M>(p.act)),
-        folded(batch_norm::forward_table<M>(p.folded, p.shape.outputs)) {}
+      : OutputWriter(p.y, p.shape.outputs, p.folded, p.residual, p.act) {}
 
   FUSEDET_INLINE auto at(int64_t c, int count = kWidth) const {
     return [y = y, residual = Image<T, kAhead>(residual.data, y.channels), bounds = bounds,

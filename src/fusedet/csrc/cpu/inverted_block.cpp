@@ -50,11 +50,7 @@ class Block {
         expand_bias_(folded_bias<M>(p.expand, p.shape.outputs)),
         depthwise_bias_(folded_bias<M>(p.depthwise, p.shape.outputs)),
         bounds_(bounds_of<M>(p.hidden_act)),
-        output_({.shape = {.outputs = p.outputs},
-                 .folded = p.project.folded,
-                 .residual = p.adds_input ? p.x : nullptr,
-                 .act = p.act,
-                 .y = p.y}),
+        output_(p.y, p.outputs, p.project.folded, p.adds_input ? p.x : nullptr, p.act),
         line_(std::max(padded_width(h_), h_.padding + h_.x_size) * kPanelColumns) {}
 
   void run(int64_t image, int64_t top, int64_t bottom) const {
