@@ -1,5 +1,6 @@
 import gc
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -33,6 +34,13 @@ def _seeded_and_fused():
     """Under `auto`, a broken build would pass every test on the reference."""
     torch.manual_seed(0)
     with ops.backend("fused"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _composed_once():
+    """Hydra composes each command twice, first to look for a `hydra.mode` that no test sets."""
+    with patch("hydra._internal.hydra.Hydra.get_mode", return_value=None):
         yield
 
 

@@ -74,6 +74,7 @@ def test_the_wheel_is_complete(project, wheel):
     assert expected - set(zipfile.ZipFile(wheel).namelist()) == set()
 
 
+@pytest.mark.slow
 def test_an_installed_wheel_trains_on_the_fused_path(wheel, tmp_path):
     assert train_installed(wheel, tmp_path)["ops"] == "fused"
 

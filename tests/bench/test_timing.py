@@ -20,6 +20,7 @@ def test_a_speed_up_is_the_ratio_of_the_times_shown():
     assert timed["rounds_ms"]["fused"] == [1000, 4000, 5000]
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_fused_models_runs(capsys):
     fused_models.main(["mobilenet_v2", "--batch=2", "--size=32", "--rounds=2"])
     assert len(re.findall(r"mobilenet_v2 .* \d+\.\d\dx", capsys.readouterr().out)) == 2

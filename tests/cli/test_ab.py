@@ -116,6 +116,7 @@ def test_everything_on_request(tmp_path, monkeypatch):
     assert curves[0][0].value == pytest.approx(curves[1][0].value, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_paired_trainings(tmp_path, capsys):
     report = ab(tmp_path / "ab", *TINY, *FEW_SHAPES, "trainings=true", "seeds=2", "seed=4")
     paired, means = report["paired"], report["trainings"]

@@ -35,7 +35,7 @@ def captures(device, request, monkeypatch):
 
 
 @pytest.mark.usefixtures("captures")
-@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("accumulated", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_captured_run_ends_like_an_eager_one(tmp_path, device, accumulated):
     exact = (
         f"trainer.accelerator={device.type}",

@@ -76,6 +76,7 @@ def test_names_stay_text(tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
 def test_chosen_classes_go_into_the_checkpoint_and_its_evaluation(tmp_path):
     ultralytics(tmp_path / "data")
     chosen = ("data=folder", f"data.root={tmp_path / 'data'}", "data.merge={pet:[cat,dog]}")

@@ -110,6 +110,7 @@ def test_cocos_own_example(tmp_path, shared_data):
     assert metrics["coco"] == pytest.approx(expected, abs=1e-12)
 
 
+@pytest.mark.slow
 def test_shapes_can_be_named_as_the_data(tmp_path, trained):
     assert (
         evaluate(tmp_path / "out", f"ckpt={trained}", "data=shapes", "data.shapes.train=3")["map"]
@@ -117,6 +118,7 @@ def test_shapes_can_be_named_as_the_data(tmp_path, trained):
     )
 
 
+@pytest.mark.slow
 def test_only_the_runs_own_data_has_images_held_out(tmp_path, trained):
     def objects(metrics):
         return sum(row["objects"] for row in metrics["per_class"].values())

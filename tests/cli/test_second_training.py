@@ -211,6 +211,7 @@ def test_patches_are_trained_on_the_fitted_anchors():
     assert first.tolist() == pytest.approx(stored["anchors"]["fitted"][0][0])
 
 
+@pytest.mark.slow
 def test_the_loop_from_a_run_to_its_successor_on_more_data(tmp_path):
     old = folder(tmp_path / "old", "yolo", numbered("a", 10, [DOG]))
     new = folder(tmp_path / "new", "voc", numbered("b", 4, [BIRD]))

@@ -176,6 +176,7 @@ def stop_once(monkeypatch, trial):
     return started
 
 
+@pytest.mark.slow
 def test_a_stopped_sweep_continues(tmp_path, monkeypatch, capsys, refused):
     started = stop_once(monkeypatch, "1")
     sweep = ("train", "-m", *TINY, *FEW_SHAPES, "trainer.max_epochs=2", "seed=0,1", "run_dir=s 1")

@@ -102,6 +102,7 @@ def test_a_run_ends_with_scored_checkpoints(tmp_path, overrides):
     assert all(weight.isfinite().all() for weight in last_weights(tmp_path / "run").values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["bccd", "aquarium", "chess_sample", "cards_sample"])
 def test_public_data_trains_as_it_lies(tmp_path, shared_data, name):
     limits = ("recipe=none", "trainer.limit_train_batches=2", "trainer.limit_val_batches=2")
@@ -137,7 +138,7 @@ def test_early_stopping(tmp_path, capsys):
 @pytest.mark.parametrize(
     "extras",
     [
-        [],
+        pytest.param([], marks=pytest.mark.slow),
         ["optim.ema=0.9", "data.augment.mosaic=0.5"],
         pytest.param(["data.workers=1"], marks=pytest.mark.slow),
         pytest.param(["trainer.max_steps=8"], marks=pytest.mark.slow),
@@ -165,6 +166,7 @@ def test_a_resumed_run_ends_like_an_unbroken_one(tmp_path, monkeypatch, extras):
     assert metrics_of(tmp_path / "broken") == expected
 
 
+@pytest.mark.slow
 def test_a_finished_run_goes_on_only_with_more_epochs(tmp_path, trained, capsys):
     run_dir = shutil.copytree(trained, tmp_path / "moved")
     fusedet("train", f"resume={run_dir}")

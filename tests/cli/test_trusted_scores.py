@@ -128,6 +128,7 @@ def test_two_models_are_compared_on_the_same_images(trained, tmp_path, capsys):
     assert (tmp_path / "out" / "report.html").read_text().count("<img") == 24
 
 
+@pytest.mark.slow
 def test_a_comparison_leaves_out_what_only_one_model_has_seen(tmp_path, refused):
     data = f"data={folder(tmp_path / 'data', 'voc', numbered('a', 30))}"
     large, small = train(Path("a"), data, "data.val_fraction=0.5"), train(Path("b"), data)
@@ -205,6 +206,7 @@ def seen_in_validation(trainee, run):
     }
 
 
+@pytest.mark.slow
 def test_a_teacher_that_joins_a_resumed_run_has_not_seen_its_validation(trained, shapes):
     data = f"data={shapes / 'val'}"
     tuned(trained, "teacher", data, "data.val_fraction=0.2")

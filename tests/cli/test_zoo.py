@@ -40,6 +40,7 @@ def test_fitted_anchors_and_averaged_weights_are_what_the_checkpoint_is_scored_w
     assert not torch.equal(scored, state["model.backbone.conv1.weight"])
 
 
+@pytest.mark.slow
 def test_a_classifier_learns_class_folders_and_pretrains_a_detector(tmp_path, capsys):
     for index in range(20):
         for colour in ("navy", "gold"):
@@ -123,6 +124,7 @@ def test_the_last_epochs_show_whole_images(tmp_path, trained_heights, length):
     assert trained_heights == [64] * 9 + [128] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_whole_images_follow_a_resumed_runs_length(tmp_path, trained_heights, workers):
     train(tmp_path / "run", *PATCHES, "data.augment.plain_share=0.25", "trainer.max_epochs=2")

@@ -130,6 +130,7 @@ def test_a_gpu_gives_the_same_best_box(detector):
     torch.testing.assert_close(found.boxes[0], expected.boxes[0], rtol=0, atol=0.01)
 
 
+@pytest.mark.slow
 def test_it_needs_neither_lightning_nor_hydra(tmp_path):
     Image.fromarray(PIXELS).save(tmp_path / "a.png")
     code = """

@@ -178,6 +178,7 @@ def test_zeros_and_tiny_values_keep_their_size(method):
     assert torch.equal(same_size(x * 2**-60, weight), same_size(x, weight) * 2**-60)
 
 
+@pytest.mark.slow
 def test_it_compiles(method):
     torch.compiler.reset()  # The core is a constant to it.
     block, x = nn.BasicBlock(16, 16, 2), support.arranged(randn(2, 16, 8, 8), "channels_last")

@@ -96,6 +96,7 @@ def test_fused_stops_before_it_writes_and_only_for_an_operator_of_the_model(
         assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_what_the_time_did_not_allow_for_falls_back_and_is_checked_next(library, monkeypatch):
     monkeypatch.setattr(verdicts, "OPERATORS", ("spp", "render"))
     monkeypatch.setattr(switch, "CHECKED_DEVICES", ("cpu",))
@@ -109,6 +110,7 @@ def test_what_the_time_did_not_allow_for_falls_back_and_is_checked_next(library,
     assert ops.resolve_backend(CPU) == "fused"
 
 
+@pytest.mark.slow
 def test_a_check_that_cannot_start_is_not_held_against_the_kernels(library, cache):
     with pytest.raises(
         ops.KernelsUnavailableError, match=r"could not be checked: .*fusedet doctor"
