@@ -8,6 +8,7 @@ ckpt: null # a run's folder or a model's file, or two to compare as [A,B]
 split: val # val, test or train
 score_threshold: null # for precision, recall and the mistakes, not for mAP; null is the one chosen on val
 tile: null # true runs on overlapping tiles of large images; null does as training did
+tta: false # true also looks at a smaller and a larger view: more accurate, and three times the work
 voc07: false # also report VOC07's 11-point AP
 max_dets: null # the detections of a class in an image that count; null is 100, or more for dense data
 ops: auto # auto, fused or reference

@@ -16,6 +16,7 @@ reconnect_seconds: 30 # how long a camera or a stream is tried again after a bre
 labels: null # yolo, coco, voc or label-studio: also write label files for a labelling tool
 draw: true # write the pictures and videos with their boxes
 tile: null # true runs on overlapping tiles of large images; null does as training did
+tta: false # true also looks at a smaller and a larger view: more accurate, and three times the work
 device: auto # auto, cpu, cuda or cuda:N
 precision: float32 # bfloat16 or float16 is faster where the device has it
 ops: auto # auto, fused or reference

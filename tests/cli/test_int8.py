@@ -92,7 +92,8 @@ def test_the_layers_that_cause_a_loss_stay_in_float(capsys):
     assert len(kept) <= 3
     graph = onnx.load("out/model.onnx").graph
     floats = {t.name for t in graph.initializer if len(t.dims) == 4 and t.data_type == t.FLOAT}
-    assert {name for name in floats if "head" not in name} == {f"model.{n}.weight" for n in kept}
+    outside_head = {name.partition(".")[2] for name in floats if "head" not in name}
+    assert outside_head == {f"{name}.weight" for name in kept}
     assert f"{figures['loss']['map50']:z.3f} mAP50, where 0.02 is allowed" in printed
     assert f"Kept in float32: {', '.join(kept)}." in printed
 

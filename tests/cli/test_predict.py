@@ -64,6 +64,16 @@ def test_it_gives_the_detections_of_eval(tmp_path, resize):
     assert not (tmp_path / "files" / "drawn").exists()
 
 
+def test_with_tta_it_gives_evals_detections_too_and_they_are_others(tmp_path):
+    keys = (f"ckpt={TRAINED}", "data=folder", "data.root=data", "trainer.accelerator=cpu")
+    uneven_shapes(tmp_path / "data")
+    fusedet("eval", *keys, "tta=true", "run_dir=scored")
+    assert read(tmp_path / "scored", "metrics")["tta"] is True
+    low = ("source=data", "score_threshold=0.01", "draw=false")
+    assert predict(tmp_path / "views", *low, "tta=true") == read(tmp_path / "scored")
+    assert predict(tmp_path / "plain", *low) != read(tmp_path / "scored")
+
+
 def test_an_awkward_folder_with_bad_files(tmp_path, capsys):
     source = tmp_path / "Jörg's photos (1), a=b"
     for name in ("a.jpg", "a.png", "sub/a.jpg", "[bold]$x$.png"):

@@ -59,11 +59,23 @@ def test_the_teachers_boxes_become_the_labels_by_class_name(folders):
     data = resolved(teacher=str(TRAINED), **folders)[1]
     classes = data.classes[::-1]
     labelled = labelled_by(str(TRAINED), data.unlabelled, classes, torch.device("cpu"))
-    found = api.load(TRAINED).predict(folders["data.unlabelled"])
+    found = api.load(TRAINED, tta=True).predict(folders["data.unlabelled"])
     assert any(result.names for result in found)
     for record, result in zip(labelled, found, strict=True):
         assert [classes[label] for label in record.truth.labels] == result.names
         assert record.truth.boxes == pytest.approx(result.boxes.numpy())
+
+
+def test_an_unlabelled_file_of_several_pages_is_labelled_on_the_page_that_trains(folders):
+    first, second, *_ = map(Image.open, images_in(folders["data.unlabelled"]))
+    first = first.transpose(Image.Transpose.ROTATE_90)
+    first.save(folders["data.unlabelled"] / "pages.tif", save_all=True, append_images=[second])
+    data = resolved(teacher=str(TRAINED), **folders)[1]
+    records = [record for record in data.unlabelled if record.path.name == "pages.tif"]
+    (labelled,) = labelled_by(str(TRAINED), records, data.classes, torch.device("cpu"))
+    expected = api.load(TRAINED, tta=True).predict(first)
+    assert expected
+    assert labelled.truth.boxes == pytest.approx(expected.boxes.numpy(), abs=1e-3)
 
 
 def test_unlabelled_images_among_the_labelled_are_no_backgrounds(tmp_path):

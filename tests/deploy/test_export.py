@@ -113,7 +113,8 @@ def test_no_detections_do_not_let_a_wrong_network_pass(detector, monkeypatch):
 @pytest.mark.parametrize("entry", options("model"))
 def test_every_zoo_entry_exports(tmp_path, entry, format_):
     # Odd sides, so that pyramids are padded and the FPN's levels do not just double.
-    checkpoint = untrained(tmp_path / "a.ckpt", f"model={entry}", size=(70, 99))
+    low = ["model.postprocess.score_threshold=0.01"] * ("coco" in entry)  # or nothing is found
+    checkpoint = untrained(tmp_path / "a.ckpt", f"model={entry}", *low, size=(70, 99))
     agreement = export(fusedet.load(checkpoint, "cpu"), format_, nms=True).agreement
     assert agreement.errors["scores"] < 1e-3
     assert agreement.detections or "classifier" in entry

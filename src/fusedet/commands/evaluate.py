@@ -193,7 +193,7 @@ def _open(config: EvalConfig, ckpt: str, overrides: Mapping[str, Any]) -> Loaded
     placement = checked(_Placement, config.trainer.model_dump(), "trainer")
     if placement.limit_val_batches == 0:
         raise UserError("trainer.limit_val_batches=0 scores nothing. Raise it.")
-    loaded = open_checkpoint(ckpt, overrides, placement.device(), config.tile)
+    loaded = open_checkpoint(ckpt, overrides, placement.device(), config.tile, tta=config.tta)
     _check_detector_keys(config, loaded.predictor.model, loaded.stored.path)
     return loaded
 
@@ -232,7 +232,7 @@ def _run(
     if isinstance(evaluator, DetectionEvaluator):
         evaluator.max_dets = config.max_dets
     metrics = evaluator.metrics(outputs) | {"ops": backend, "split": config.split}
-    metrics["fallbacks"] = ops.fallbacks(device)
+    metrics |= {"fallbacks": ops.fallbacks(device), "tta": config.tta}
     threshold = config.score_threshold
     # Only a model that has none may choose its threshold here, and never on the test split.
     if threshold is None and (loaded.stored.score_threshold is not None or config.split == "test"):

@@ -19,7 +19,7 @@ from fusedet.deploy.runtime import Precision
 from fusedet.detection import Postprocess
 from fusedet.errors import UserError
 from fusedet.metrics.caps import CAP_KEYS, raise_caps
-from fusedet.models.build import restore_model
+from fusedet.models.build import add_views, restore_model
 from fusedet.settings import checked, with_overrides
 
 log = logging.getLogger(__name__)
@@ -78,6 +78,7 @@ def open_checkpoint(
     device: torch.device | str,
     tile: bool | None = None,
     precision: Precision = "float32",
+    tta: bool = False,
 ) -> LoadedModel:
     """Loads a checkpoint, a COCO entry or an exported file, with `overrides` by dotted keys.
 
@@ -111,6 +112,8 @@ def open_checkpoint(
             stored.config["data"]["root"] = data_config.absolute_root
         model.set_postprocess(values["model"]["postprocess"])
         log.info("Model: %s, at %dx%d px.", stored.path, *stored.image_size)
+    if tta:
+        add_views(model, stored, data_config.image_size)
     is_framed = not overrides.keys().isdisjoint(("data.image_size", "data.resize"))
     side_limits = None if is_framed else stored.config.get("side_limits")
     if side_limits:

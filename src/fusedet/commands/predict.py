@@ -62,6 +62,7 @@ class PredictConfig(Settings):
     score_threshold: Fraction | None
     draw: bool
     tile: bool | None = None
+    tta: bool = False
     device: str
     ops: Backend
     run_dir: str | None
@@ -117,7 +118,7 @@ def predict(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> Predicti
         ops.backend(config.ops),
     ):
         trained = open_checkpoint(
-            config.ckpt, overrides, config.device, config.tile, config.precision
+            config.ckpt, overrides, config.device, config.tile, config.precision, config.tta
         )
         sources, categories = _sources(config, trained)
         photos = [source for source in sources if not is_video(source.path)]

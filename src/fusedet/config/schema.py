@@ -108,6 +108,7 @@ class EvalConfig(Settings):
     annotations: str | None = None
     split: Literal["val", "test", "train"]
     tile: bool | None = None
+    tta: bool = False
     voc07: bool = False
     score_threshold: Fraction | None = None
     max_dets: PositiveInt | None = None
@@ -122,6 +123,7 @@ class EvalConfig(Settings):
             raise ValueError("give either ckpt=PATH, or predictions=FILE and annotations=FILE")
         if isinstance(self.ckpt, list) and len(self.ckpt) != 2:
             raise ValueError("ckpt takes one model, or two to compare as [A,B]")
-        if self.tile and not self.ckpt:
-            raise ValueError("tile=true needs a model to run. Remove it, or give ckpt=PATH")
+        if (self.tile or self.tta) and not self.ckpt:
+            key = "tile" if self.tile else "tta"
+            raise ValueError(f"{key}=true needs a model to run. Remove it, or give ckpt=PATH")
         return self

@@ -29,7 +29,7 @@ from fusedet.errors import UserError
 from fusedet.metrics.caps import CAP_KEYS, LOWEST_USUAL_CAP
 from fusedet.metrics.precision_recall import SCORE_THRESHOLD
 from fusedet.models import Classifier, Detector
-from fusedet.models.build import restore_model
+from fusedet.models.build import add_views, restore_model
 from fusedet.models.coco_entries import coco_checkpoint
 from fusedet.models.weights import warn_if_non_commercial
 from fusedet.settings import Fraction, Settings, checked
@@ -348,6 +348,8 @@ def load(
     path: str | os.PathLike[str],
     device: torch.device | str = "auto",
     precision: Precision = "float32",
+    *,
+    tta: bool = False,
 ) -> Predictor:
     """Loads a trained model for prediction.
 
@@ -358,11 +360,15 @@ def load(
         device: "auto" takes a GPU if one works.
         precision: "bfloat16" or "float16" is faster where the device has it, and changes the
             scores slightly.
+        tta: Test-time augmentation. A detector also looks at a smaller and a larger view of each
+            image, which is more accurate and three times the work.
     """
     model, stored = read_model(Path(path).expanduser())
     if model is None:
         with torch.inference_mode(False):  # Its tensors would not show that they have changed.
             model = restore_model(stored, stored.config["model"], stored.image_size)
+    if tta:
+        add_views(model, stored, stored.image_size)
     data = stored.config["data"]
     resize, tiles = data.get("resize", "stretch"), tiling.stored_tiles(data)
     framing = Framing(stored.image_size, resize, *tiles, stored.scaling)

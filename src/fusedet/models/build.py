@@ -13,6 +13,7 @@ from fusedet import ops
 from fusedet.checkpoints.reader import Checkpoint
 from fusedet.detection import AnchorSpec, Assigner, BoxCoder, FeatureMap, Loss, Postprocess
 from fusedet.detection.structures import Size
+from fusedet.detection.views import View
 from fusedet.errors import UserError, config_section
 from fusedet.models.backbones.base import BaseBackbone
 from fusedet.models.classifier import Classifier, ClassifierHead
@@ -26,6 +27,8 @@ from fusedet.settings import NonNegative, Settings, checked
 log = logging.getLogger(__name__)
 
 TaskName = Literal["detect", "classify"]
+
+_VIEW_SCALES = (0.75, 1.25)
 
 
 class ModelSettings(Settings):
@@ -167,3 +170,15 @@ def restore_model(stored: Checkpoint, config: Mapping[str, Any], size: Size) -> 
     log.info("Model: %s from %s, at %dx%d px.", config["name"], stored.path, *size)
     warn_if_non_commercial(stored.path, config.get("weights", {}).get("licence"))
     return model.eval()
+
+
+def add_views(model: nn.Module, stored: Checkpoint, size: Size) -> None:
+    """Turns on test-time augmentation, with a smaller and a larger view of images of `size`."""
+    if not isinstance(model, Detector):
+        raise UserError(f"tta needs a detector's checkpoint, and {stored.path} is none. Remove it.")
+    # Without flips in training, a mirrored object may be of another class.
+    mirrored = stored.config["data"].get("augment", {}).get("flip") != 0
+    scales = [scale if takes_size(model, View(scale).size(size)) else 1 for scale in _VIEW_SCALES]
+    model.views = list(dict.fromkeys([View(), *(View(scale, mirrored) for scale in scales)]))
+    sizes = ("{}x{}".format(*view.size(size)) + " mirrored" * view.mirrored for view in model.views)
+    log.info("Views: %s.", ", ".join(sizes))

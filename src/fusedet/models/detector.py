@@ -10,6 +10,7 @@ from fusedet.detection import Detections, Loss, Postprocess, Predictions, Target
 from fusedet.detection.anchors import AnchorLayout, Shapes, tile_anchors
 from fusedet.detection.postprocess import Padded, unpadded_on_cpu
 from fusedet.detection.structures import HeadMaps, Size
+from fusedet.detection.views import View, over_views
 from fusedet.models.backbones.base import BaseBackbone
 from fusedet.models.heads import Head
 from fusedet.models.necks import Neck
@@ -29,6 +30,8 @@ class Detector(nn.Module):
 
     task = "detect"
     anchor_layout: AnchorLayout = "ssd"
+    views: Sequence[View] = ()
+    """With test-time augmentation, those that `forward` predicts on."""
 
     def __init__(
         self,
@@ -50,7 +53,9 @@ class Detector(nn.Module):
         self._anchors: dict[tuple[Size, torch.device], Tensor] = {}
 
     def forward(self, images: Tensor) -> Predictions:
-        return self.head_maps(images).predictions()
+        if self.views:
+            return over_views(self._predictions, images, self.views, self.loss.offset_coder)
+        return self._predictions(images)
 
     def losses(self, images: Tensor, targets: Targets) -> dict[str, Tensor]:
         """`self.loss(self(images), targets)`, without gathering the levels if the loss can."""
@@ -104,6 +109,9 @@ class Detector(nn.Module):
         counts = [len(cell) for cell in self.anchor_shapes]
         values = self.head.values_per_anchor or maps[0].shape[1] // counts[0]
         return HeadMaps(maps, counts, values, self._anchors_for(images, maps))
+
+    def _predictions(self, images: Tensor) -> Predictions:
+        return self.head_maps(images).predictions()
 
     def _decodes_plainly(self) -> bool:
         return getattr(self.boxes_and_scores, "__func__", None) is _PLAIN_BOXES_AND_SCORES

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from fusedet import ops
 from fusedet.checkpoints.reader import read_checkpoint
 from fusedet.data import Record
+from fusedet.data.images import read_image
 from fusedet.deploy.predictor import load
 from fusedet.detection import GroundTruth, Predictions, Targets, boxes
 from fusedet.detection.structures import Size
@@ -27,7 +29,7 @@ log = logging.getLogger(__name__)
 # Below this score the teacher's box is that of no object.
 _LEAST_BOX_SCORE = 0.1
 _BOX_WEIGHT, _FEATURE_WEIGHT = 2.0, 8.0
-_ANCHORS_AT_ONCE = 512
+_ANCHORS_AT_ONCE, _LABELLED_AT_ONCE = 512, 8
 
 
 class Teacher:
@@ -120,15 +122,19 @@ def load_teacher(
 def labelled_by(
     source: str, records: Sequence[Record], classes: Sequence[str], device: torch.device
 ) -> list[Record]:
-    """The records with the boxes that the teacher finds above its own threshold."""
+    """The records with the boxes that the teacher finds on its views, above its own threshold."""
     log.info("The teacher labels %d images.", len(records))
-    results = load(source, device).predict([record.path for record in records], classes=classes)
+    teacher = load(source, device, tta=True).selecting(classes, None)
+    own = np.array([classes.index(name) if name in classes else -1 for name in teacher.classes])
+    size, scaling = teacher.framing.decoded_for, teacher.framing.scaling
+    images = (read_image(record.path, size, scaling) for record in records)
+    batches = teacher.in_batches(images, _LABELLED_AT_ONCE)
+    results: Any = (found for b in batches for found in teacher.infer(b, teacher.score_threshold))
     labelled = []
-    for record, result in zip(records, results, strict=True):
-        areas = boxes.area(result.boxes).numpy()
-        labels = np.array([classes.index(name) for name in result.names], dtype=np.int64)
-        plain = np.zeros(len(labels), dtype=bool)
-        columns = (result.boxes.numpy(), labels, areas, plain, plain)
+    for record, found in zip(records, results, strict=True):
+        areas = boxes.area(corners := found.boxes.float()).numpy()
+        plain = np.zeros(len(areas), dtype=bool)
+        columns = (corners.numpy(), own[found.labels.numpy()], areas, plain, plain)
         truth = GroundTruth(*(column[areas > 0] for column in columns))
         labelled.append(replace(record, truth=truth))
     log.info("  It found %d objects.", sum(len(record.truth.labels) for record in labelled))
