@@ -59,7 +59,7 @@ def test_the_teachers_boxes_become_the_labels_by_class_name(folders):
     data = resolved(teacher=str(TRAINED), **folders)[1]
     classes = data.classes[::-1]
     labelled = labelled_by(str(TRAINED), data.unlabelled, classes, torch.device("cpu"))
-    found = api.load(TRAINED, tta=True).predict(folders["data.unlabelled"])
+    found = api.load(TRAINED).predict(folders["data.unlabelled"])
     assert any(result.names for result in found)
     for record, result in zip(labelled, found, strict=True):
         assert [classes[label] for label in record.truth.labels] == result.names
@@ -73,7 +73,7 @@ def test_an_unlabelled_file_of_several_pages_is_labelled_on_the_page_that_trains
     data = resolved(teacher=str(TRAINED), **folders)[1]
     records = [record for record in data.unlabelled if record.path.name == "pages.tif"]
     (labelled,) = labelled_by(str(TRAINED), records, data.classes, torch.device("cpu"))
-    expected = api.load(TRAINED, tta=True).predict(first)
+    expected = api.load(TRAINED).predict(first)
     assert expected
     assert labelled.truth.boxes == pytest.approx(expected.boxes.numpy(), abs=1e-3)
 

@@ -175,7 +175,8 @@ def hardware(device: torch.device) -> str:
     products = (
         ", AMX" if torch.cpu.get_capabilities().get("amx_bf16") else ", bfloat16" * has_bfloat16()
     )
-    return f"{torch.get_num_threads()} threads of {name} ({vectors}{products})"
+    threads = torch.get_num_threads()
+    return f"{threads} thread{'s' * (threads > 1)} of {name} ({vectors}{products})"
 
 
 def paired_difference(ours: Sequence[float], theirs: Sequence[float]) -> dict[str, float]:

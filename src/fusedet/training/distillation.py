@@ -122,9 +122,9 @@ def load_teacher(
 def labelled_by(
     source: str, records: Sequence[Record], classes: Sequence[str], device: torch.device
 ) -> list[Record]:
-    """The records with the boxes that the teacher finds on its views, above its own threshold."""
+    """The records with the boxes that the teacher finds above its own threshold."""
     log.info("The teacher labels %d images.", len(records))
-    teacher = load(source, device, tta=True).selecting(classes, None)
+    teacher = load(source, device).selecting(classes, None)
     own = np.array([classes.index(name) if name in classes else -1 for name in teacher.classes])
     size, scaling = teacher.framing.decoded_for, teacher.framing.scaling
     images = (read_image(record.path, size, scaling) for record in records)
