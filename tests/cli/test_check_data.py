@@ -57,6 +57,7 @@ def test_crowds_ids_and_upright_pixels_are_kept(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_names_stay_text(tmp_path, capsys):
     root = tmp_path / "data"
     objects = [(name, CAT[1]) for name in ODD_NAMES]

@@ -63,13 +63,8 @@ def as_slurm_would(folder, *overrides):
         return next(iter(list(pool.map(task, (0, 1)))))
 
 
-@pytest.mark.parametrize(
-    "launch",
-    [
-        by_lightning,
-        *(pytest.param(other, marks=pytest.mark.slow) for other in (by_torchrun, as_slurm_would)),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("launch", [by_lightning, by_torchrun, as_slurm_would])
 def test_two_processes_share_one_run_and_count_each_image_once(tmp_path, launch):
     assert "on 2 x cpu" in launch(tmp_path, "trainer.sync_batchnorm=true", "optim.ema=0.9").stdout
     (run_dir,) = (tmp_path / "runs").iterdir()

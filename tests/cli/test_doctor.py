@@ -5,6 +5,7 @@ from fusedet.ops._norm import norm
 from tests.cli.conftest import fusedet
 
 
+@pytest.mark.slow
 def test_a_healthy_machine(capsys):
     fusedet("doctor")
     printed = capsys.readouterr().out

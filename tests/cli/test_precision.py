@@ -37,6 +37,7 @@ def test_it_is_bfloat16_where_the_kernels_have_a_core_for_that(cpu_has, instruct
     assert best_precision("cpu", 1) == precision
 
 
+@pytest.mark.slow
 def test_a_run_says_its_precision_keeps_it_and_is_scored_in_float32(tmp_path, cpu_has, capsys):
     run_dir, on_cpu = tmp_path / "run", "trainer.accelerator=cpu"
     cpu_has("avx512_bf16")

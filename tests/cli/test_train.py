@@ -177,6 +177,7 @@ def test_a_finished_run_goes_on_only_with_more_epochs(tmp_path, trained, capsys)
     assert metrics_of(run_dir)["map"] >= metrics_of(trained)["map"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [2, 3])
 def test_a_run_that_used_up_its_steps_goes_on_only_with_more(tmp_path, capsys, steps):
     train(tmp_path / "run", "trainer.max_epochs=9", f"trainer.max_steps={steps}")

@@ -117,6 +117,7 @@ def trained_heights(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", ["trainer.max_epochs=4", "trainer.max_steps=12"])
 def test_the_last_epochs_show_whole_images(tmp_path, trained_heights, length):
     plain = "data.augment.plain_share=0.25"
