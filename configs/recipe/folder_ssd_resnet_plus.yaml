@@ -4,6 +4,7 @@ follow_data: true
 
 data:
   image_size: ${auto:448}
+  batch_size: ${auto:8}
   augment:
     mosaic: ${auto:0.8}
     balance: 0.5

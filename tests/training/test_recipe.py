@@ -92,6 +92,16 @@ def test_thin_boxes_are_widened_and_tiny_ones_get_a_finer_level(recipe, box, str
     assert model.loss.anchor_assigner.min_side == 0.25
 
 
+def test_a_finer_level_halves_the_batch_of_a_large_input():
+    def batch(**settings):
+        return chosen(generated((6, 6)), **settings).data.batch_size
+
+    assert batch() == 4
+    assert batch(**{"data.image_size": 512}) == 8
+    assert batch(**{"model.neck.first_stride": 8}) == 8
+    assert batch(**{"data.batch_size": 8}) == 8
+
+
 @pytest.mark.parametrize("box", [(40, 40), (700, 700)])
 def test_thicker_boxes_leave_the_model_as_it_is(recipe, box):
     assert chosen(generated(box)).model == recipe.model

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _KEYS = (
     "data.image_size",
+    "data.batch_size",
     "data.augment.patch",
     "data.augment.mosaic",
     "data.augment.scale",
@@ -36,6 +37,7 @@ _KEYS = (
     "model.loss.min_side",
     "trainer.max_epochs",
 )
+_SHOWN_IF_CHOSEN = ("data.batch_size", "model.")
 _BY_NAME = {key.rpartition(".")[2]: key for key in _KEYS}
 
 # A recipe's values are those for this many images, whose small objects span this share of a side.
@@ -57,6 +59,8 @@ _TOLERATED_SHRUNK, _TOLERATED_LARGER = 0.2, 0.05
 # A finer level for tiny boxes, and thin ones widened to about one cell.
 _FOR_TINY, _FOR_THIN = {"first_stride": 4, "max_levels": 4}, {"min_side": 0.25}
 _TINY_SIDE, _MANY = 12, 0.3
+# That level doubles a step's memory, so inputs of more pixels than this get half the batch.
+_LARGE_INPUT = 512 * 512
 _HARMLESS = {"flip": 0.0, "vertical_flip": 0.0, "hue": 0.01}
 _MAX_NAMED_GROUPS = 3
 
@@ -98,10 +102,12 @@ def follow_data(
         choose(**{"max_levels": padded} if levels <= free else {"patch": 1.0})
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
     choose(**_model_settings(records, choose().data))
+    if _BY_NAME["first_stride"] in chosen and math.prod(choose().data.image_size) > _LARGE_INPUT:
+        choose(batch_size=math.ceil(config.data.batch_size / 2))
     views = sum(views_per_epoch(data.training_records, choose().data.framing))
     factor = np.clip(math.sqrt(_USUAL_IMAGES / views), *_LENGTH_FACTORS)
     result = choose(max_epochs=max(1, round(factor * config.trainer.max_epochs)))
-    always_shown = (key for key in _KEYS if key in free and not key.startswith("model."))
+    always_shown = (key for key in _KEYS if key in free and not key.startswith(_SHOWN_IF_CHOSEN))
     if keys := dict.fromkeys([*always_shown, *chosen]):
         values = result.model_dump(mode="json")
         settings = (f"{key}={value_at(values, key)}".replace(" ", "") for key in keys)
