@@ -2,5 +2,5 @@ _target_: fusedet.models.PathAggregation
 width: 96
 first_stride: ${auto:8}
 max_levels: ${auto:3}
-pools: 3 # the windows of the pooling pyramid on the coarsest map
+pools: 0 # the windows of a pooling pyramid on the coarsest map
 separable: false # depthwise and 1x1 convolutions in place of 3x3 ones
