@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import pytest
 import torch
@@ -46,8 +47,16 @@ def test_decoding_undoes_encoding(coder):
 
 
 def test_distances_are_in_tenths_of_the_anchor():
-    box = torch.tensor([[4.0, 14, 17, 30]])
-    assert DistanceBoxCoder().encode(box, ANCHORS).tolist() == [[-1, 2, 2, 0]]
+    moved, stretched = torch.tensor([[4.0, 14, 14, 34]]), torch.tensor([[4.0, 14, 17, 30]])
+    assert DistanceBoxCoder().encode(moved, ANCHORS).tolist() == [[-1, 2, -1, 2]]
+    assert DistanceBoxCoder(log_sides=False).encode(stretched, ANCHORS).tolist() == [[-1, 2, 2, 0]]
+
+
+def test_a_step_changes_a_bars_length_and_its_thickness_by_the_same_share():
+    coder, bar = DistanceBoxCoder(), torch.tensor([[0.0, 19, 100, 21]])
+    stepped = coder.decode(coder.encode(bar, ANCHORS) + torch.tensor([0, 0, 1, 1]), ANCHORS)
+    sides = stepped[0, 2:] - stepped[0, :2]
+    torch.testing.assert_close(sides, torch.tensor([100, 2]) * math.exp(0.1))
 
 
 def test_a_thin_box_has_one_code_and_its_edges_never_cross():

@@ -31,7 +31,7 @@ def _from_version_2(section: Section) -> None:
     # The optimiser's groups went by the backbone, wherever its weights came from.
     config["model"].setdefault("weights", {})["parts"] = ["backbone"]
     if (coder := config["model"].get("coder") or {}).get("_target_") == _DISTANCE_CODER:
-        coder["knee"] = 0.0
+        coder["log_sides"] = False
     # Each deep image was scaled by itself, and alpha was dropped.
     config["data"]["pixel_range"] = "legacy"
     # It knew its images by name and size at best. `early_splits` works out what is missing.

@@ -55,8 +55,13 @@ def decode(offsets: Tensor, anchors: Tensor) -> Tensor:
     """Turn offsets [..., A, 4] from centre-size anchors into corner boxes, inverting `encode`."""
     offsets = offsets.to(anchors.dtype)
     centre = anchors[:, :2] + offsets[..., :2] * CENTRE_VARIANCE * anchors[:, 2:]
-    size = anchors[:, 2:] * (offsets[..., 2:] * SIZE_VARIANCE).clamp(max=_MAX_LOG_GROWTH).exp()
+    size = grown(anchors[:, 2:], offsets[..., 2:] * SIZE_VARIANCE)
     return to_corners(torch.cat((centre, size), dim=-1))
+
+
+def grown(sides: Tensor, log_ratio: Tensor) -> Tensor:
+    """The sides times the ratio, which is capped so that it cannot overflow."""
+    return sides * log_ratio.clamp(max=_MAX_LOG_GROWTH).exp()
 
 
 def to_xywh(corners: Sequence[float]) -> list[float]:

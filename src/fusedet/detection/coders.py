@@ -4,11 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fusedet.detection import boxes
-from fusedet.settings import NonNegative, Positive, Settings
+from fusedet.settings import Positive, Settings
 
 
 class BoxCoder(Settings, ABC):
@@ -39,26 +38,26 @@ class SSDBoxCoder(BoxCoder):
 class DistanceBoxCoder(BoxCoder):
     """Encodes each edge's distance from the anchor's edge, in `unit`s of the anchor's side.
 
-    Below `knee` of that side, a box's side shrinks exponentially, so its edges never cross.
-    Crossed edges would be a second way to write a thin box, and between the two lies no box.
+    With `log_sides`, the edges give the box's centre and the logarithm of its sides, which is the
+    same for a box near its anchor. Plain edges cannot learn a thin box: they cross, and a step
+    that is fine enough for its thickness is far too small for its length.
     """
 
     unit: Positive = 0.1
-    knee: NonNegative = 0.25
-    """At 0 edges can cross, and then swap."""
+    log_sides: bool = True
 
     def encode(self, corners: Tensor, anchors: Tensor) -> Tensor:
-        if self.knee:
-            knee = self.knee * anchors[:, 2:]
-            corners = _with_sides(corners, lambda s: knee * _straight_above_1(s / knee))
+        if self.log_sides:
+            own = anchors[:, 2:]
+            corners = _with_sides(corners, lambda s: own * (1 + (s / own).clamp(min=1e-6).log()))
         return (corners - boxes.to_corners(anchors)) / self._steps(anchors)
 
     def decode(self, offsets: Tensor, anchors: Tensor) -> Tensor:
         edges = boxes.to_corners(anchors) + offsets.to(anchors.dtype) * self._steps(anchors)
-        if not self.knee:
+        if not self.log_sides:
             return _with_sides(edges, torch.abs)
-        knee = self.knee * anchors[:, 2:]
-        return _with_sides(edges, lambda s: knee * (F.elu(s / knee - 1) + 1))
+        own = anchors[:, 2:]
+        return _with_sides(edges, lambda s: boxes.grown(own, s / own - 1))
 
     def _steps(self, anchors: Tensor) -> Tensor:
         return self.unit * anchors[:, 2:].repeat(1, 2)
@@ -68,10 +67,6 @@ def _with_sides(corners: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     """Boxes about the same centres, with `change` applied to their widths and heights."""
     low, high = corners.chunk(2, dim=-1)
     return boxes.to_corners(torch.cat(((low + high) / 2, change(high - low)), dim=-1))
-
-
-def _straight_above_1(x: Tensor) -> Tensor:
-    return x.where(x > 1, 1 + x.clamp(min=1e-6).log())
 
 
 SSD_CODER = SSDBoxCoder()
