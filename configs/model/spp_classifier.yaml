@@ -1,6 +1,6 @@
 # Classifies images of any size. Its checkpoint can be a detector's model.pretrained.
 defaults:
-  - backbone: resnet_dw
+  - backbone: resnet18_factored
   - _self_
 
 name: spp_classifier

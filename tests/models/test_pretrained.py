@@ -1,4 +1,5 @@
 import argparse
+import copy
 
 import huggingface_hub.constants
 import pytest
@@ -90,9 +91,10 @@ def changed_parts(model, source, classes=(), **options):
 
 def test_stages_that_do_not_match_stay_random_and_are_listed(tmp_path, caplog):
     torch.save(torchvision.models.resnet34().state_dict(), tmp_path / "a.pt")
+    model = model_of("ssd_resnet_dw", "model/backbone=resnet_dw")
     with pytest.raises(UserError, match=r"only in part: backbone.layer1.2 differ.*partial_weights"):
-        load_pretrained(model_of("ssd_resnet_dw"), str(tmp_path / "a.pt"))
-    assert changed_parts(model_of("ssd_resnet_dw"), tmp_path / "a.pt", partial=True) == {
+        load_pretrained(copy.deepcopy(model), str(tmp_path / "a.pt"))
+    assert changed_parts(model, tmp_path / "a.pt", partial=True) == {
         "backbone.conv1",
         "backbone.layer1",
     }
@@ -140,7 +142,7 @@ def test_a_file_loads_into_any_part_and_a_run_passes_that_on(tmp_path, parts):
 def test_a_stage_without_weights_is_frozen_only_on_request(tmp_path, caplog, auto):
     torch.save(torchvision.models.resnet18().state_dict(), tmp_path / "a.pt")
     keys = ("model.backbone.frozen_stages=2", f"model.pretrained={tmp_path / 'a.pt'}")
-    config = RunConfig(**compose("model=ssd_resnet_dw", *keys, *FEW_SHAPES))
+    config = RunConfig(**compose("model/backbone=resnet_dw", *keys, *FEW_SHAPES))
     model, stored, _ = new_model(config, load_data(config.data, ["train"], "detect"), auto=auto)
     assert stored["backbone"]["frozen_stages"] == (1 if auto else 2)
     assert ("stay random" in caplog.text) == (not auto)

@@ -147,7 +147,7 @@ def test_every_entry_trains_under_autocast_on_one_oblong_image(device, path, ent
         (["model.backbone.stages.1.block=dense"], "stages.1: block must be basic, bottleneck, dep"),
         (["+model.backbone.stages.0.multiplier=2"], "stages.0.multiplier is not a setting"),
         (
-            ["model=ssd_resnet_dw", "model.backbone.stages.1.kernel_size=4"],
+            ["model/backbone=resnet_dw", "model.backbone.stages.1.kernel_size=4"],
             "1.kernel_size=4: it must be odd",
         ),
         (["model=ssd_resnet50", "model.backbone.stages.0.width=30"], "must be a multiple of 4"),
