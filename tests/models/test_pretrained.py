@@ -1,5 +1,4 @@
 import argparse
-import copy
 
 import huggingface_hub.constants
 import pytest
@@ -91,10 +90,10 @@ def changed_parts(model, source, classes=(), **options):
 
 def test_stages_that_do_not_match_stay_random_and_are_listed(tmp_path, caplog):
     torch.save(torchvision.models.resnet34().state_dict(), tmp_path / "a.pt")
-    model = model_of("ssd_resnet_dw", "model/backbone=resnet_dw")
+    entry = ("ssd_resnet_dw", "model/backbone=resnet_dw")
     with pytest.raises(UserError, match=r"only in part: backbone.layer1.2 differ.*partial_weights"):
-        load_pretrained(copy.deepcopy(model), str(tmp_path / "a.pt"))
-    assert changed_parts(model, tmp_path / "a.pt", partial=True) == {
+        load_pretrained(model_of(*entry), str(tmp_path / "a.pt"))
+    assert changed_parts(model_of(*entry), tmp_path / "a.pt", partial=True) == {
         "backbone.conv1",
         "backbone.layer1",
     }

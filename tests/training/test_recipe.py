@@ -99,6 +99,8 @@ def test_a_finer_level_halves_the_batch_of_a_large_input():
     assert batch() == 4
     assert batch(**{"data.image_size": 512}) == 8
     assert batch(**{"model.neck.first_stride": 8}) == 8
+    assert batch(**{"model.neck.first_stride": 4}) == 4
+    assert batch(**{"model.neck.first_stride": 4}, fine_tunes=True) == 4
     assert batch(**{"data.batch_size": 8}) == 8
 
 

@@ -59,7 +59,6 @@ _TOLERATED_SHRUNK, _TOLERATED_LARGER = 0.2, 0.05
 # A finer level for tiny boxes, and thin ones widened to about one cell.
 _FOR_TINY, _FOR_THIN = {"first_stride": 4, "max_levels": 4}, {"min_side": 0.25}
 _TINY_SIDE, _MANY = 12, 0.3
-# That level doubles a step's memory, so inputs of more pixels than this get half the batch.
 _LARGE_INPUT = 512 * 512
 _HARMLESS = {"flip": 0.0, "vertical_flip": 0.0, "hue": 0.01}
 _MAX_NAMED_GROUPS = 3
@@ -101,8 +100,7 @@ def follow_data(
     if (padded := _padded_levels(config.model["neck"])) and choose().data.augment.patch < 1:
         choose(**{"max_levels": padded} if levels <= free else {"patch": 1.0})
     choose(**{key: _HARMLESS[key] for key in look_alikes(data.classes)})
-    choose(**_model_settings(records, choose().data))
-    if _BY_NAME["first_stride"] in chosen and math.prod(choose().data.image_size) > _LARGE_INPUT:
+    if _fills_memory(choose(**_model_settings(records, choose().data))):
         choose(batch_size=math.ceil(config.data.batch_size / 2))
     views = sum(views_per_epoch(data.training_records, choose().data.framing))
     factor = np.clip(math.sqrt(_USUAL_IMAGES / views), *_LENGTH_FACTORS)
@@ -152,6 +150,12 @@ def _model_settings(records: Sequence[Record], config: DataConfig) -> dict[str, 
     short, long = np.sort(boxes[:, 2:] - boxes[:, :2]).T
     tiny, thin = (few.sum() > _MANY * len(boxes) for few in (long < _TINY_SIDE, short < SMALL_SIDE))
     return (_FOR_TINY if tiny else {}) | (_FOR_THIN if thin else {})
+
+
+def _fills_memory(config: RunConfig) -> bool:
+    """Whether a large input has the finer level, which doubles a step's memory."""
+    is_fine = value_at(config, "model.neck.first_stride") == _FOR_TINY["first_stride"]
+    return is_fine and math.prod(config.data.image_size) > _LARGE_INPUT
 
 
 def _share_cut_unaimed(records: Sequence[Record], config: DataConfig) -> float:
