@@ -241,6 +241,13 @@ def test_each_bfloat16_kernel_is_caught_if_it_is_wrong(monkeypatch, device, entr
     assert missed == []
 
 
+def test_hidden_values_that_round_up_to_6_raise_no_false_alarm(monkeypatch):
+    stages = "model.backbone.stages=[{block:inverted,width:8,depth:1,stride:2}]"
+    workload = workload_of(monkeypatch, *TINY, stages, BFLOAT16)
+    torch.nn.init.constant_(workload.model.backbone.layer1[0].bn1.bias, 6)
+    assert all(row["passes"] for row in agreement.compare(workload).values())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("entry", options("model"))

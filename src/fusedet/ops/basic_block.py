@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusedet.ops import tensors
-from fusedet.ops._convolution.chain import Chain, Parameters
+from fusedet.ops._convolution.chain import Chain, Parameters, materialize
 from fusedet.ops._convolution.geometry import checked_convolution
 from fusedet.ops._norm.norm import Statistics
 from fusedet.ops.switch import use_kernels
@@ -79,4 +79,5 @@ def basic_block(
             f"{'x' if shortcut is None else 'shortcut'} must have the main branch's shape "
             f"{main_shape}, got {added_shape}"
         )
-    return chain.run(2, "relu", shortcut is None, observe_hidden)
+    observer = None if observe_hidden is None else lambda own: observe_hidden(materialize(own))
+    return chain.run(2, "relu", shortcut is None, observer)

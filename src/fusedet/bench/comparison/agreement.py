@@ -26,7 +26,8 @@ from torch import Tensor, nn
 from fusedet import ops
 from fusedet.bench.comparison.workload import Workload
 from fusedet.detection import Predictions, Targets, anchor_losses, multibox, task_aligned
-from fusedet.ops._convolution.chain import Chain
+from fusedet.ops._convolution.algorithms import Activated, Source
+from fusedet.ops._convolution.chain import Chain, materialize
 from fusedet.ops._norm.norm import reference_activation, reference_norm
 from fusedet.ops.switch import Backend
 from fusedet.training.capture import with_total
@@ -327,14 +328,14 @@ def _repeat(workload: Workload, call: _Call) -> list[dict[str, Tensor]]:
             result = function(**arguments)
         return [result] if isinstance(result, Tensor) else list(result), trained
 
-    hidden: list[Tensor] = []
+    hidden: list[Source] = []
     leaves: list[Tensor] = []
     _copied(call.arguments, trained=leaves)
     # Without gradients no switch matters, and an observer would keep a block from being one kernel.
     is_observed = "observe_hidden" in call.arguments and torch.is_grad_enabled() and leaves
     observer = {"observe_hidden": hidden.append} if is_observed else {}
     fused = outputs, _ = forward(call.fused, "fused", False, **observer)
-    activations = [*hidden, outputs[0].detach()]
+    activations = [*map(_unrounded, hidden), outputs[0].detach()]
     runs = [
         forward(partial(call.plain, partial(_switched_like, iter(activations))), "reference", exact)
         for exact in (True, False)
@@ -345,6 +346,14 @@ def _repeat(workload: Workload, call: _Call) -> list[dict[str, Tensor]]:
     if call.arguments.get("act") == "relu6":
         upstream[0] *= outputs[0] < 6  # A 6 may have been clipped, or only rounded up.
     return [_differentiated(*run, upstream) for run in (*runs, fused)]
+
+
+def _unrounded(hidden: Source) -> Tensor:
+    """A hidden activation as the kernels compute it. In 16 bits, 5.99 would seem clipped at 6."""
+    if isinstance(hidden, Activated):
+        norm = hidden.norm
+        hidden = hidden._replace(norm=norm._replace(x=norm.x.to(norm.stats.dtype)))
+    return materialize(hidden)
 
 
 def _switched_like(activations: Iterator[Tensor], x: Tensor, act: str) -> Tensor:

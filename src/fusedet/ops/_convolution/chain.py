@@ -58,7 +58,7 @@ class Plan(NamedTuple):
     """The number of layers in the main branch."""
     act: str
     adds_input: bool
-    observe_hidden: Callable[[Tensor], None] | None
+    observe_hidden: Callable[[Source], None] | None
     hidden_act: str
 
 
@@ -96,7 +96,7 @@ class Chain:
         depth: int,
         act: str,
         adds_input: bool,
-        observe_hidden: Callable[[Tensor], None] | None = None,
+        observe_hidden: Callable[[Source], None] | None = None,
         hidden_act: str = "relu",
     ) -> Tensor:
         """Return `act(main(x) + residual)`.
@@ -105,7 +105,7 @@ class Chain:
             depth: How many layers make the main branch. One further layer is the shortcut.
             act: The final activation.
             adds_input: Whether `x` itself is the residual, if there is no shortcut layer.
-            observe_hidden: Called with the input of each main layer after the first.
+            observe_hidden: Called with the source of each main layer after the first.
             hidden_act: The activation between the main layers.
         """
         x, plan = self.x, Plan(self.layers, depth, act, adds_input, observe_hidden, hidden_act)
@@ -193,7 +193,7 @@ class _FusedChain(torch.autograd.Function):
         for index, pair in enumerate(_paired(plan, parameters)):
             hidden = Activated(outputs[-1], plan.hidden_act) if 0 < index < plan.depth else None
             if hidden is not None and plan.observe_hidden is not None:
-                plan.observe_hidden(_materialize(hidden))
+                plan.observe_hidden(hidden)
             outputs.append(_layer_forward(*pair, x if hidden is None else hidden))
         residual = outputs[-1] if len(outputs) > plan.depth else x if plan.adds_input else None
         y, mask = norm.apply_norm(outputs[plan.depth - 1], residual, plan.act, with_mask=True)
@@ -233,7 +233,7 @@ class _FusedChain(torch.autograd.Function):
         return None, dx.dy if need_x else None, *grads
 
 
-def _materialize(source: Source) -> Tensor:
+def materialize(source: Source) -> Tensor:
     """Apply a pending norm and its activation, for a kernel that cannot do so as it reads."""
     if isinstance(source, Activated):
         return norm.apply_norm(source.norm, None, source.act, with_mask=False)[0]
@@ -245,7 +245,7 @@ def _layer_forward(layer: Layer, parameters: Parameters, source: Source) -> Pend
     convolution, statistics, algorithm = layer
     filter_, weight, bias = parameters
     if algorithm is None:
-        output = direct.forward(convolution, _materialize(source), filter_)
+        output = direct.forward(convolution, materialize(source), filter_)
     elif statistics.suits_one_kernel():
         output, stats = algorithm.forward_with_stats(source, algorithm.pack(filter_), statistics)
         return PendingNorm(output, stats, weight, bias)
