@@ -8,12 +8,13 @@ from PIL import Image, ImageDraw
 from tests.cli.conftest import metrics_of
 from tests.programs import run_python
 
+# getrusage's peak would start at the size of the parent, pytest.
 MEASURED = """
-import resource, sys
+import pathlib, sys
 from fusedet import cli
 
 cli.main(sys.argv[1:])
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
 
 
