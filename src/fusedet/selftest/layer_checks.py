@@ -46,7 +46,9 @@ def check_batch_norm_act(random: SeededTensors) -> Iterator[Deviation]:
 def check_basic_block(random: SeededTensors) -> Iterator[Deviation]:
     def training(x: Tensor, first: Tensor, second: Tensor, shortcut: Tensor) -> Tensor:
         bias = in_math_dtype(_large_biases(x, x.shape[1]))
-        one, two = (ops.ConvNorm(f, None, None, bias=bias, padding=1) for f in (first, second))
+        # The hidden offset cancels in the second filter's gradient, but its rounding does not.
+        one = ops.ConvNorm(first, None, None, bias=bias / 2, padding=1)
+        two = ops.ConvNorm(second, None, None, bias=bias, padding=1)
         projected = ops.basic_block(x, one, two, ops.ConvNorm(shortcut, None, None))
         groups = 2 if x.shape[1] % 2 == 0 else 3  # which the CPU leaves to PyTorch's convolution
         three, four = (own._replace(filter=own.filter[:, ::groups]) for own in (one, two))
